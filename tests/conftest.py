@@ -1,0 +1,32 @@
+"""Without a GPU the kernels run in Triton's interpreter, which is chosen before Triton loads."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--download", action="store_true", help="run the tests that fetch a model")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("download") and not item.config.getoption("--download"):
+        pytest.skip("pass --download to fetch the model")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    """Where the real kernels run: the GPU if there is one, else the interpreter."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
