@@ -1,0 +1,190 @@
+"""A GEMM's operands as kernels see them, and the pieces that formats build their steps from.
+
+A format supplies these device functions:
+
+    load(w, expert, rows, present, k, TILE) -> unscaled values [len(rows), TILE.block_k]
+    step(acc, a, w, block, k, TILE) -> acc plus the product over depth k .. k + TILE.block_k
+
+`acc` is [block_m, block_n], or its transpose under `TILE.swap`.
+
+Device code passes these tuples on and never assigns one: Triton 3.6 would turn its constants into
+tensors. No field may be called `values` or `type`, which Triton's tuples use themselves.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Rows(NamedTuple):
+    """Contiguous activations [rows, depth]; if fp8, with `scales` [rows, depth / group]."""
+
+    data: Any
+    scales: Any = None
+    group: Any = None  # constant
+
+
+class Matrix(NamedTuple):
+    """Weights [E, parts * columns, depth], with any strides."""
+
+    data: Any
+    scales: Any
+    bias: Any
+    stride_expert: Any
+    stride_row: Any
+    stride_depth: Any
+    columns: Any
+    depth: Any
+    # The rest are constants.
+    parts: Any  # 2: a tile takes half its rows from the gate part and half from the up part
+    transposed: Any  # stored as [E, depth, columns]
+    block_rows: Any  # under one scale
+    block_depth: Any
+    even_columns: Any  # the tile divides `columns`, so that no mask is needed
+    even_depth: Any
+    load: Any
+    step: Any
+
+
+class Block(NamedTuple):
+    """The piece of the output that a program is working on."""
+
+    a_descriptor: Any  # Triton 3.6 cannot launch with a descriptor inside a tuple, so these two
+    w_descriptor: Any  # reach the kernel apart from `a` and `w`.
+    expert: Any
+    first_row: Any
+    rows: Any  # of the output
+    sources: Any  # rows of `a`
+    present: Any  # which rows exist
+    column: Any  # the first
+
+
+@triton.jit
+def weight_rows(w: Matrix, column: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The weight rows behind the output columns from `column` on, and which of them exist."""
+    WIDTH: tl.constexpr = TILE.block_n // w.parts
+    lanes = tl.arange(0, TILE.block_n)
+    if w.parts == 1:
+        columns = column + lanes
+        rows = columns
+    else:
+        columns = column + lanes % WIDTH
+        rows = lanes // WIDTH * w.columns + columns
+    if w.even_columns:
+        present = tl.full([TILE.block_n], True, tl.int1)
+    else:
+        present = columns < w.columns
+    return rows, present
+
+
+@triton.jit
+def load_values(
+    w: Matrix,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    present: tl.tensor,
+    k: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """`load` for formats that store one weight an element."""
+    depths = tl.arange(0, TILE.block_k)[None, :]
+    mask = present[:, None]
+    if not w.even_depth:
+        mask = mask & (depths < w.depth - k)
+    first = w.data + expert.to(tl.int64) * w.stride_expert
+    first += rows[:, None].to(tl.int64) * w.stride_row + depths.to(tl.int64) * w.stride_depth
+    return tl.load(
+        first + tl.cast(k, tl.int64) * w.stride_depth,
+        mask,
+        0.0,
+        cache_modifier=TILE.cache_modifier,
+        eviction_policy=TILE.eviction_policy,
+    )
+
+
+@triton.jit
+def load_scales(
+    w: Matrix, expert: tl.tensor, rows: tl.tensor, depths: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """The scale of the weight at each (row, depth); the arguments broadcast."""
+    down = (w.parts * w.columns + w.block_rows - 1) // w.block_rows
+    across = (w.depth + w.block_depth - 1) // w.block_depth
+    first = w.scales + (expert.to(tl.int64) * down + rows // w.block_rows) * across
+    return tl.load(first + depths // w.block_depth, mask, 0.0)
+
+
+@triton.jit
+def load_weights(w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """The block's unscaled weights [block_n, block_k]."""
+    if block.w_descriptor is None:
+        rows, present = weight_rows(w, block.column, TILE)
+        values = w.load(w, block.expert, rows, present, k, TILE)
+    elif w.transposed:
+        values = block.w_descriptor.load([block.expert, k, block.column])
+        values = values.reshape(TILE.block_k, TILE.block_n).T
+    else:
+        values = block.w_descriptor.load([block.expert * w.parts, block.column, k])
+        values = values.reshape(TILE.block_n, TILE.block_k)
+    return values
+
+
+@triton.jit
+def load_activations(
+    a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """The block's activations [block_m, block_k]. Rows that do not exist hold anything."""
+    if block.a_descriptor is None:
+        depths = tl.arange(0, TILE.block_k)[None, :]
+        mask = block.present[:, None]
+        if not w.even_depth:
+            mask = mask & (depths < w.depth - k)
+        first = a.data + block.sources[:, None].to(tl.int64) * w.depth + depths
+        values = tl.load(first + k, mask, 0.0)
+    else:
+        values = block.a_descriptor.load([block.first_row, k])
+    return values
+
+
+@triton.jit
+def product(
+    activations: tl.tensor, weights: tl.tensor, acc: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """`acc` plus the two tiles' product. "ieee" keeps fp32 operands from being cut to tf32."""
+    PRECISION: tl.constexpr = "ieee" if weights.dtype == tl.float32 else None
+    if TILE.swap:
+        acc = tl.dot(weights, activations.T, acc, input_precision=PRECISION)
+    else:
+        acc = tl.dot(activations, weights.T, acc, input_precision=PRECISION)
+    return acc
+
+
+@triton.jit
+def per_row(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """One value for each of the block's rows, shaped to broadcast against `acc`."""
+    return tl.expand_dims(values, 0 if TILE.swap else 1)
+
+
+@triton.jit
+def per_column(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(values, 1 if TILE.swap else 0)
+
+
+@triton.jit
+def widening_step(
+    acc: tl.tensor, a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """`step` for scaled weights, converted in registers to the activations' type."""
+    rows, present = weight_rows(w, block.column, TILE)
+    activations = load_activations(a, w, block, k, TILE)
+    weights = load_weights(w, block, k, TILE)
+    if TILE.block_k <= w.block_depth:
+        scales = load_scales(w, block.expert, rows, k, present)
+        partial = product(activations, weights.to(activations.dtype), None, TILE)
+        acc += partial * per_column(scales, TILE)
+    else:
+        depths = k + tl.arange(0, TILE.block_k)[None, :]
+        mask = present[:, None] & (depths < w.depth)
+        weights = weights.to(tl.float32) * load_scales(w, block.expert, rows[:, None], depths, mask)
+        acc = product(activations, weights.to(activations.dtype), acc, TILE)
+    return acc

@@ -1,0 +1,69 @@
+"""Candidates in the cost model's order. The first of them is the untuned choice."""
+
+from functools import lru_cache
+
+from moe.tiles.candidates import candidates
+from moe.tiles.cost import gemm_us, predict_us
+from moe.tiles.gpu import Gpu
+from moe.tiles.limits import refusal
+from moe.tiles.shape import PASSES, Shape
+from moe.tiles.tile import Tile, Tiles
+
+# vLLM's 18 sizes, then two for long prompts.
+BATCH_SIZES = (
+    1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 8192, 16384
+)  # fmt: skip
+# The untuned choice changes only at these counts, so that the kernels to compile are few and known.
+BUCKETS = tuple(sorted((*BATCH_SIZES, 12, 192, 384, 768, 6144, 32768)))
+
+Family = dict[str, tuple[Tile, ...]]  # for each GEMM, best first; any one of each runs together
+
+
+@lru_cache(maxsize=1024)
+def families(
+    shape: Shape,
+    tokens: int,
+    gpu: Gpu,
+    pass_name: str = "forward",
+    without: frozenset[str] = frozenset(),
+) -> tuple[Family, ...]:
+    """The tiles that sort and those that do not, the more promising kind first.
+
+    `without` names kernels to leave out.
+    """
+
+    def ranked(name: str, sorts: bool) -> tuple[Tile, ...]:
+        usable = [
+            tile
+            for tile in candidates(name, shape, gpu)
+            if tile.sorts == sorts
+            and tile.kernel not in without
+            and not refusal(name, tile, shape, tokens, gpu)
+        ]
+        return tuple(sorted(usable, key=lambda tile: gemm_us(name, tile, shape, tokens, gpu)))
+
+    found = [{name: ranked(name, sorts) for name in PASSES[pass_name]} for sorts in (True, False)]
+    found = [family for family in found if all(family.values())]
+    return tuple(sorted(found, key=lambda family: predict_us(best(family), shape, tokens, gpu)))
+
+
+def best(family: Family) -> Tiles:
+    return {name: tiles[0] for name, tiles in family.items()}
+
+
+def bucket(tokens: int) -> int:
+    """The least bucket that holds `tokens`, or the largest."""
+    return next((size for size in BUCKETS if size >= tokens), BUCKETS[-1])
+
+
+def default_tiles(
+    shape: Shape,
+    tokens: int,
+    gpu: Gpu,
+    pass_name: str = "forward",
+    without: frozenset[str] = frozenset(),
+) -> Tiles:
+    """What the layer runs when no table covers the call."""
+    if tokens * shape.hidden_size >= 2**31:
+        without |= {"hopper"}
+    return best(families(shape, bucket(tokens), gpu, pass_name, without)[0])

@@ -1,0 +1,112 @@
+"""A tile: how one GEMM is cut up, and which kernel runs it."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+KERNELS = ("grouped", "hopper", "direct", "vector")
+CACHE_MODIFIERS = ("", ".ca", ".cg")
+EVICTION_POLICIES = ("", "evict_first", "evict_last")
+DIRECT_PAIRS = 256  # The most (token, slot) pairs that the `direct` kernel scans for itself.
+
+_JSON_KEYS = {
+    "block_m": "BLOCK_SIZE_M",
+    "block_n": "BLOCK_SIZE_N",
+    "block_k": "BLOCK_SIZE_K",
+    "group_m": "GROUP_SIZE_M",
+    "tma": "USE_TMA",
+}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One program multiplies `block_m` rows by `block_n` weight rows, `block_k` deep a step.
+
+    With a gated activation, `block_n` counts gate and up rows together.
+    """
+
+    block_m: int
+    block_n: int
+    block_k: int
+    group_m: int = 1  # row blocks that run side by side and share weights in L2
+    num_warps: int = 4
+    num_stages: int = 3
+    kernel: str = "grouped"
+    swap: bool = False  # weights take the wide side of the matrix instruction
+    tma: bool = False  # load through tensor descriptors where the layout allows
+    persistent: int = 0  # programs per multiprocessor; 0 starts one for each tile
+    flatten: bool = False  # pipeline across a persistent program's tiles
+    widen: bool = False  # convert fp8 weights in registers and leave the activations unquantised
+    cache_modifier: str = ""  # on the weight loads
+    eviction_policy: str = ""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if type(value) is not field.type:
+                raise ValueError(f"{_key(field.name)}={value!r}: expected {field.type.__name__}")  # type: ignore[union-attr]
+        for name in ("block_m", "block_n", "block_k", "num_warps"):
+            value = getattr(self, name)
+            if value < 1 or value & (value - 1):
+                raise ValueError(f"{_key(name)}={value}: use a power of two")
+        for name, least in (("group_m", 1), ("num_stages", 1), ("persistent", 0)):
+            if getattr(self, name) < least:
+                raise ValueError(f"{_key(name)}={getattr(self, name)}: use {least} or more")
+        for name, choices in (
+            ("kernel", KERNELS),
+            ("cache_modifier", CACHE_MODIFIERS),
+            ("eviction_policy", EVICTION_POLICIES),
+        ):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name}={getattr(self, name)!r}: use one of {choices}")
+        if self.cache_modifier and self.eviction_policy:
+            raise ValueError(
+                f"cache_modifier={self.cache_modifier!r} with eviction_policy="
+                f"{self.eviction_policy!r}: ptxas refuses the pair, so keep one"
+            )
+
+    @property
+    def sorts(self) -> bool:
+        """Whether the kernel works on rows sorted by expert. Both GEMMs of a call must agree."""
+        return self.kernel in ("grouped", "hopper")
+
+    @cached_property
+    def compiled(self) -> "Tile":
+        """This tile without its launch-time settings: equal values share one binary."""
+        return replace(self, group_m=1, persistent=0)
+
+    def to_json(self) -> dict[str, Any]:
+        """vLLM's six keys, then whatever differs from its default."""
+        return {
+            _key(field.name): getattr(self, field.name)
+            for index, field in enumerate(fields(self))
+            if index < 6 or getattr(self, field.name) != field.default
+        }
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> "Tile":
+        if not isinstance(entry, Mapping):
+            raise ValueError(f"{entry!r} is no tile: expected an object with BLOCK_SIZE_M")
+        known = {_key(field.name): field for field in fields(cls)}
+        for key in entry:
+            if key not in known:
+                raise ValueError(f"unknown key {key!r}: use {', '.join(known)}")
+        for key, field in known.items():
+            if field.default is MISSING and key not in entry:
+                raise ValueError(f"{key} is missing: add it")
+        return cls(**{known[key].name: value for key, value in entry.items()})
+
+    def __str__(self) -> str:
+        words = [self.kernel, f"{self.block_m}x{self.block_n}x{self.block_k}"]
+        words += [f"g{self.group_m}", f"w{self.num_warps}", f"s{self.num_stages}"]
+        words += [f"p{self.persistent}"] if self.persistent else []
+        words += [name for name in ("swap", "tma", "flatten", "widen") if getattr(self, name)]
+        return " ".join(filter(None, [*words, self.cache_modifier, self.eviction_policy]))
+
+
+Tiles = Mapping[str, Tile]  # one tile for each GEMM of a pass, by the GEMM's name
+
+
+def _key(name: str) -> str:
+    return _JSON_KEYS.get(name, name)
