@@ -1,0 +1,47 @@
+"""The second GEMM, back to the hidden size."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe.formats.base import Projection
+from moe.formats.operands import Block, Matrix, Rows
+from moe.kernels import hopper, vector
+from moe.kernels.grouped import Call, grouped_matmul, store_block
+from moe.kernels.operands import prepare
+from moe.tiles.tile import Tile
+
+
+class _Store(NamedTuple):
+    write: Any
+    out: Any
+
+
+@triton.jit
+def _write(epilogue: _Store, acc: tl.tensor, w: Matrix, block: Block, TILE: tl.constexpr) -> None:
+    columns = block.column + tl.arange(0, TILE.block_n)
+    store_block(epilogue.out, acc, block, columns, w.columns, w.columns)
+
+
+def project_down(
+    hidden: Rows, weights: Projection, dtype: torch.dtype, call: Call, tile: Tile
+) -> Tensor:
+    """[T*k, depth] -> [T*k, H], in the plan's order."""
+    a, w = prepare(hidden, weights, 1, tile, call.gpu)
+    out = hopper.empty_rows(a.data, len(a.data), call.shape.hidden_size, dtype, tile)
+    if tile.kernel == "hopper":
+        hopper.run("project_down", a, w, out, call, tile)
+    else:
+        grouped_matmul(a, w, _Store(_write, out), call, tile, gathers=False)
+    return out
+
+
+def project_and_combine(
+    hidden: Rows, weights: Projection, gates: Tensor, call: Call, tile: Tile
+) -> Tensor:
+    """[T*k, I] -> [T, H] in one launch, for a `vector` tile."""
+    a, w = prepare(hidden, weights, 1, tile, call.gpu)
+    return vector.project_down(a.data, w, gates, call, tile)

@@ -1,0 +1,86 @@
+"""A weight's gradient: for each expert, a product that sums over its rows, in their order."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe.kernels import hopper
+from moe.kernels.grouped import Call, split_tile
+from moe.kernels.launch import await_inputs, cdiv, constants, launch, size
+from moe.tiles.tile import Tile
+
+
+@triton.jit
+def _load_rows(
+    source, rows: tl.tensor, present: tl.tensor, columns: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    mask = present[:, None] & (columns < width)[None, :]
+    return tl.load(source + rows[:, None].to(tl.int64) * width + columns[None, :], mask, 0.0)
+
+
+@triton.jit(do_not_specialize=["group_m"])
+def _grad_weight_kernel(
+    tokens,
+    sorted_rows,
+    order,
+    offsets,
+    out,
+    token_width: tl.tensor,
+    row_width: tl.tensor,
+    stride_token: tl.tensor,
+    stride_row: tl.tensor,
+    group_m: int,
+    TOP_K: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """block_m cuts the tokens' channels, block_n the sorted rows' channels, block_k the rows."""
+    await_inputs(OVERLAP)
+    down = (token_width + TILE.block_m - 1) // TILE.block_m
+    across = (row_width + TILE.block_n - 1) // TILE.block_n
+    expert = tl.program_id(0) // (down * across)
+    i, j = split_tile(tl.program_id(0) % (down * across), down, across, group_m)
+    token_columns = i * TILE.block_m + tl.arange(0, TILE.block_m)
+    row_columns = j * TILE.block_n + tl.arange(0, TILE.block_n)
+    first, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
+
+    acc = tl.zeros([TILE.block_m, TILE.block_n], tl.float32)
+    PRECISION: tl.constexpr = "ieee" if tokens.dtype.element_ty == tl.float32 else None
+    # Reading the order one step ahead keeps it from taking a stage of the pipeline.
+    lanes = tl.arange(0, TILE.block_k)
+    pairs = tl.load(order + first + lanes, first + lanes < end, 0)
+    for start in range(first, end, TILE.block_k):
+        rows = start + lanes
+        left = _load_rows(tokens, pairs // TOP_K, rows < end, token_columns, token_width)
+        right = _load_rows(sorted_rows, rows, rows < end, row_columns, row_width)
+        pairs = tl.load(order + rows + TILE.block_k, rows + TILE.block_k < end, 0)
+        acc = tl.dot(left.T, right, acc, input_precision=PRECISION)
+
+    out += expert.to(tl.int64) * token_width * row_width
+    out += token_columns[:, None] * stride_token + row_columns[None, :] * stride_row
+    tl.store(out, acc, (token_columns < token_width)[:, None] & (row_columns < row_width)[None, :])
+
+
+def weight_gradient(
+    tokens: Tensor, sorted_rows: Tensor, tokens_first: bool, call: Call, tile: Tile
+) -> Tensor:
+    """`tokens` [T, H], `sorted_rows` [T*k, N] -> [E, H, N] if `tokens_first`, else [E, N, H]."""
+    experts, token_width, row_width = call.shape.num_experts, tokens.shape[1], sorted_rows.shape[1]
+    sizes = (token_width, row_width) if tokens_first else (row_width, token_width)
+    out = torch.empty(experts, *sizes, dtype=tokens.dtype, device=tokens.device)
+    if tile.kernel == "hopper":
+        hopper.run("weight_gradient", tokens, sorted_rows, out, tokens_first, call, tile)
+        return out
+    strides = (row_width, 1) if tokens_first else (1, token_width)
+    launch(
+        _grad_weight_kernel,
+        (experts * cdiv(token_width, tile.block_m) * cdiv(row_width, tile.block_n),),
+        call.gpu,
+        *(tokens, sorted_rows, call.plan.order, call.plan.offsets, out),
+        *map(size, (token_width, row_width, *strides)),
+        *(tile.group_m, call.shape.top_k, constants(tile)),
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+    return out

@@ -1,0 +1,213 @@
+"""The portable expert GEMM: one main loop for every format, ended by the caller's epilogue.
+
+An epilogue is a named tuple of kernel arguments whose `write` field is a device function
+`write(epilogue, acc, w, block, TILE)`, with `acc` [block_m, block_n] in fp32.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moe.formats.operands import Block, Matrix, Rows, weight_rows
+from moe.kernels.launch import await_inputs, cdiv, constants, launch
+from moe.kernels.sort import Plan, most_blocks
+from moe.tiles.gpu import Gpu
+from moe.tiles.shape import Shape
+from moe.tiles.tile import DIRECT_PAIRS, Tile
+
+_DIRECT_PAIRS = tl.constexpr(DIRECT_PAIRS)
+
+
+class Call(NamedTuple):
+    """What all GEMMs of one pass share."""
+
+    plan: Plan
+    shape: Shape
+    gpu: Gpu
+
+
+class Schedule(NamedTuple):
+    """Where a kernel finds its rows."""
+
+    blocks: Any  # the plan's row blocks; None if the pairs are not sorted
+    order: Any  # set if sorted rows are gathered from tokens
+    ids: Any  # set if the pairs are not sorted
+    # Constants.
+    pairs_per_source: Any  # k if the activations are tokens, else 1
+    experts: Any
+
+
+@triton.jit
+def split_tile(
+    tile: tl.tensor, down: tl.tensor, across: tl.tensor, group_m: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's row block and column block. `group_m` row blocks cross the columns together."""
+    first = tile // (group_m * across) * group_m
+    height = tl.minimum(down - first, group_m)
+    within = tile - first * across
+    return first + within % height, within // height
+
+
+@triton.jit
+def _sorted_rows(schedule: Schedule, index: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    entry = schedule.blocks + 4 * (1 + index)
+    expert, first = tl.load(entry), tl.load(entry + 1)
+    rows = first + tl.arange(0, TILE.block_m)
+    present = rows < tl.load(entry + 2)
+    if schedule.order is None:
+        sources = rows
+    else:
+        sources = tl.load(schedule.order + rows, present, 0) // schedule.pairs_per_source
+    return expert, first, rows, sources, present
+
+
+@triton.jit
+def _direct_rows(
+    schedule: Schedule, pair: tl.tensor, count: tl.tensor, TILE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The pairs that share `pair`'s expert, if it leads a block of them; else expert -1."""
+    pairs = tl.arange(0, _DIRECT_PAIRS)
+    expert = tl.load(schedule.ids + pair)
+    same = tl.load(schedule.ids + pairs, pairs < count, -1) == expert
+    before = tl.sum((same & (pairs < pair)).to(tl.int32))
+    lanes = tl.cumsum(same.to(tl.int32), 0) - 1 - before
+    mine = same[None, :] & (lanes[None, :] == tl.arange(0, TILE.block_m)[:, None])
+    rows = tl.max(tl.where(mine, pairs[None, :], -1), 1)
+    leads = (before % TILE.block_m == 0) & (expert >= 0) & (expert < schedule.experts)
+    expert = tl.where(leads, expert, -1).to(tl.int32)
+    return expert, pair, rows, rows // schedule.pairs_per_source, rows >= 0
+
+
+@triton.jit
+def add_bias(
+    values: tl.tensor, w: Matrix, expert: tl.tensor, rows: tl.tensor, present: tl.tensor
+) -> tl.tensor:
+    """Add the bias of weight `rows`, which broadcast against `values`."""
+    if w.bias is not None:
+        bias = w.bias + expert.to(tl.int64) * w.parts * w.columns
+        values += tl.load(bias + rows, present, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _compute(a: Rows, w: Matrix, block: Block, epilogue: tl.tuple, TILE: tl.constexpr) -> None:
+    if TILE.swap:
+        acc = tl.zeros([TILE.block_n, TILE.block_m], tl.float32)
+    else:
+        acc = tl.zeros([TILE.block_m, TILE.block_n], tl.float32)
+    for k in range(0, w.depth, TILE.block_k):
+        acc = w.step(acc, a, w, block, k, TILE)
+    if TILE.swap:
+        acc = acc.T
+    rows, present = weight_rows(w, block.column, TILE)
+    acc = add_bias(acc, w, block.expert, rows[None, :], present[None, :])
+    epilogue.write(epilogue, acc, w, block, TILE)
+
+
+@triton.jit(do_not_specialize=["count", "group_m"])
+def _grouped_kernel(
+    a: Rows,
+    w: Matrix,
+    a_descriptor: tl.tensor_descriptor,
+    w_descriptor: tl.tensor_descriptor,
+    schedule: Schedule,
+    epilogue: tl.tuple,
+    count: int,
+    group_m: int,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    WIDTH: tl.constexpr = TILE.block_n // w.parts
+    across = (w.columns + WIDTH - 1) // WIDTH
+    if schedule.blocks is None:
+        tile = tl.program_id(0)
+        expert, first, rows, sources, present = _direct_rows(schedule, tile // across, count, TILE)
+        if expert >= 0:
+            column = tile % across * WIDTH
+            block = Block(a_descriptor, w_descriptor, expert, first, rows, sources, present, column)
+            _compute(a, w, block, epilogue, TILE)
+    else:
+        down = tl.load(schedule.blocks)
+        programs = tl.num_programs(0)
+        for tile in tl.range(tl.program_id(0), down * across, programs, flatten=TILE.flatten):
+            index, column = split_tile(tile, down, across, group_m)
+            expert, first, rows, sources, present = _sorted_rows(schedule, index, TILE)
+            column *= WIDTH
+            block = Block(a_descriptor, w_descriptor, expert, first, rows, sources, present, column)
+            _compute(a, w, block, epilogue, TILE)
+
+
+@triton.jit
+def store_block(
+    out, values: tl.tensor, block: Block, columns: tl.tensor, width: tl.tensor, stride: tl.tensor
+) -> None:
+    """Write `values` to the block's rows of `out`, in the `columns` below `width`."""
+    mask = block.present[:, None] & (columns < width)[None, :]
+    tl.store(out + block.rows[:, None].to(tl.int64) * stride + columns[None, :], values, mask)
+
+
+def schedule_of(call: Call, tile: Tile, gathers: bool) -> Schedule:
+    plan, shape = call.plan, call.shape
+    per_source = tl.constexpr(shape.top_k if gathers else 1)
+    if plan.blocks is None:
+        return Schedule(None, None, plan.ids, per_source, tl.constexpr(shape.num_experts))
+    return Schedule(
+        plan.blocks[tile.block_m], plan.order if gathers else None, None, per_source, None
+    )
+
+
+def grouped_matmul(
+    a: Rows, w: Matrix, epilogue: Any, call: Call, tile: Tile, gathers: bool
+) -> None:
+    """Multiply each expert's rows of `a`, or its tokens if `gathers`, by its weights."""
+    count, shape = call.plan.ids.numel(), call.shape
+    across = cdiv(int(w.columns), tile.block_n // w.parts.value)
+    if not tile.sorts:
+        programs = count * across
+    elif tile.persistent:
+        programs = call.gpu.multiprocessors * tile.persistent
+    else:  # Enough for the share of the pairs that is expected here; programs loop over any more.
+        expected = min(count, count * shape.num_experts * 5 // (shape.total_experts * 4) + 8)
+        programs = most_blocks(expected, shape.num_experts, tile.block_m) * across
+    a_descriptor = w_descriptor = None
+    if tile.tma and call.gpu.has_tma:
+        w_descriptor = _weight_descriptor(w, tile)
+        if tile.sorts and not gathers and not tile.swap and _rows_are_aligned(a.data):
+            a_descriptor = TensorDescriptor.from_tensor(a.data, [tile.block_m, tile.block_k])
+    args = (a, w, a_descriptor, w_descriptor, schedule_of(call, tile, gathers), epilogue)
+    launch(
+        _grouped_kernel,
+        (programs,),
+        call.gpu,
+        *args,
+        count,
+        tile.group_m,
+        constants(tile),
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+    )
+
+
+def _rows_are_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % 16 == 0 and tensor.shape[-1] * tensor.element_size() % 16 == 0
+
+
+def _weight_descriptor(w: Matrix, tile: Tile) -> TensorDescriptor | None:
+    """None where the layout allows no descriptor; pointers then give the same numbers."""
+    stored = w.data.transpose(1, 2) if w.transposed.value else w.data
+    if not stored.is_contiguous() or not _rows_are_aligned(stored):
+        return None
+    (experts, rows, depth), parts = stored.shape, w.parts.value
+    if w.transposed.value and parts == 2:
+        return None
+    block = (
+        [1, tile.block_k, tile.block_n]
+        if w.transposed.value
+        else [parts, tile.block_n // parts, tile.block_k]
+    )
+    shape = [experts * parts, rows // parts, depth]
+    return TensorDescriptor(stored, shape, [rows // parts * depth, depth, 1], block)

@@ -1,0 +1,82 @@
+"""Makes Triton's interpreter compute bf16 and fp8 as a GPU does.
+
+As of Triton 3.9 it multiplies the raw bits of bf16, truncates when it rounds to bf16, and misrounds
+fp8; 3.6 also cannot loop to a run-time bound, or divide by a constant that came in a tuple. The
+fixes hold only while one of our kernels runs.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+# The types that numpy lacks: torch's twin, and the integer type that stores each.
+_EMULATED = {
+    tl.bfloat16: (torch.bfloat16, torch.uint16),
+    tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8),
+    tl.float8e4b8: (torch.float8_e4m3fnuz, torch.uint8),
+}
+_Builder = interpreter.InterpreterBuilder
+_stock_cast, _stock_binary, _stock_dot = _Builder.cast_impl, _Builder.binary_op, _Builder.create_dot
+_stock_tensor_methods, _stock_argument = interpreter._patch_lang_tensor, interpreter._implicit_cvt
+
+
+@contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(
+            patch.multiple(interpreter, _patch_lang_tensor=_tensor_methods, _implicit_cvt=_argument)
+        )
+        stack.enter_context(
+            patch.multiple(
+                _Builder, cast_impl=_cast, create_fp_to_fp=_cast, binary_op=_binary, create_dot=_dot
+            )
+        )
+        stack.enter_context(np.errstate(all="ignore"))  # Masked lanes may hold anything.
+        yield
+
+
+def _decoded(handle: Any) -> Any:
+    if (types := _EMULATED.get(handle.dtype.scalar)) is None:
+        return handle
+    values = torch.from_numpy(np.array(handle.data)).view(types[0]).float()
+    return interpreter.TensorHandle(values.numpy(), tl.float32)
+
+
+def _encoded(handle: Any, dtype: Any) -> Any:
+    twin, storage = _EMULATED[dtype]
+    values = torch.from_numpy(np.array(handle.data, dtype=np.float32))
+    if storage == torch.uint8:  # The hardware saturates.
+        values = values.clamp(torch.finfo(twin).min, torch.finfo(twin).max)
+    return interpreter.TensorHandle(values.to(twin).view(storage).numpy(), dtype)
+
+
+def _cast(builder: Any, source: Any, dtype: Any, rounding: Any = None) -> Any:
+    if dtype.scalar in _EMULATED:
+        return _encoded(_decoded(source), dtype.scalar)
+    return _stock_cast(builder, _decoded(source), dtype)
+
+
+def _binary(builder: Any, left: Any, right: Any, operator: Any) -> Any:
+    result = _stock_binary(builder, _decoded(left), _decoded(right), operator)
+    if left.dtype.scalar in _EMULATED and result.data.dtype != np.bool_:
+        return _encoded(result, left.dtype.scalar)
+    return result
+
+
+def _dot(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
+    return _stock_dot(builder, _decoded(left), _decoded(right), *rest)
+
+
+def _tensor_methods(tensor: Any, scope: Any) -> None:
+    _stock_tensor_methods(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _argument(value: Any) -> Any:
+    return value.value if isinstance(value, tl.constexpr) else _stock_argument(value)

@@ -1,0 +1,128 @@
+"""Starting a kernel, or only compiling it, for the GPU present or any other."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import fields
+from functools import cache
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+from moe.tiles.gpu import Gpu
+from moe.tiles.tile import Tile
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+_compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: Any) -> None:
+    """Run `kernel`, whose last parameter is `OVERLAP` and which starts with `await_inputs`."""
+    options["enable_fp_fusion"] = True  # Triton 3.10 turns the default off.
+    if gpu.has_dependent_launch:
+        options["launch_pdl"] = True
+    args = (*args, gpu.has_dependent_launch)
+    if (compiled := _compiled.get()) is not None:
+        compiled.append(kernel.run(*args, grid=grid, warmup=True, **options))
+    elif INTERPRETED:
+        from moe.kernels.interpreter import exact_arithmetic
+
+        with exact_arithmetic():
+            kernel[grid](*args, **options)
+    else:
+        kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Wait for the previous kernel's results, then let the next kernel start loading.
+
+    In that order, so that a kernel overlaps with its predecessor only: all earlier results are
+    complete when it starts.
+    """
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;",
+            "=r,~{memory}",
+            [],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+def size(value: int) -> Any:
+    """A size or stride as a kernel argument.
+
+    Triton learns only whether an integer divides by 16. Those that do share one binary across
+    shapes; the others become constants, which keeps their loads as wide as they can be. The
+    parameter must not be annotated `int`, which would force 32 bits and undo the constant.
+    """
+    return value if value % 16 == 0 else tl.constexpr(value)
+
+
+@cache
+def constants(tile: Tile) -> Any:
+    """A tile as a kernel's `TILE` argument. Tiles that differ only at launch share one binary."""
+    return tile if INTERPRETED else _Constants(tile.compiled)
+
+
+class _Constants:
+    """Triton 3.6 accepts an attribute in a shape only if it is already a constant."""
+
+    def __init__(self, tile: Tile) -> None:
+        self._key = str(tile)
+        for field in fields(tile):
+            setattr(self, field.name, tl.constexpr(getattr(tile, field.name)))
+
+    def __repr__(self) -> str:
+        return self._key
+
+
+def cdiv(a: int, b: int) -> int:
+    """`triton.cdiv` without its microsecond of dispatch."""
+    return -(-a // b)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+@contextmanager
+def compile_only(absent: Gpu | None = None) -> Iterator[list[Any]]:
+    """Make launches compile and not run, so that they accept meta tensors; yields the binaries.
+
+    They are built for the current device, or for an `absent` GPU. The latter swaps Triton's driver
+    for the whole process meanwhile.
+    """
+    compiled: list[Any] = []
+    token = _compiled.set(compiled)
+    driver = triton.runtime.driver
+    active = driver._active
+    if absent is not None:
+        driver.set_active(_AbsentDriver(absent))
+    try:
+        yield compiled
+    finally:
+        _compiled.reset(token)
+        if absent is not None:
+            driver.set_active(active)
+
+
+class _AbsentDriver:
+    def __init__(self, gpu: Gpu) -> None:
+        self.target = (
+            GPUTarget("hip", gpu.arch, 64) if gpu.is_amd else GPUTarget("cuda", gpu.capability, 32)
+        )
+
+    def get_current_target(self) -> GPUTarget:
+        return self.target
+
+    def get_current_device(self) -> GPUTarget:
+        return self.target  # Triton keeps its binaries by device.
+
+    def get_current_stream(self, device: GPUTarget) -> int:
+        return 0

@@ -1,0 +1,83 @@
+"""The first GEMM: gather the tokens, project them up, activate."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe.activations import Activation
+from moe.formats.base import Projection
+from moe.formats.operands import Block, Matrix, Rows
+from moe.kernels import hopper, vector
+from moe.kernels.grouped import Call, grouped_matmul, store_block
+from moe.kernels.operands import prepare
+from moe.kernels.quantize import fp8_rows, to_fp8
+from moe.tiles.tile import Tile
+
+
+class _Activate(NamedTuple):
+    write: Any
+    hidden: Any  # Rows
+    saved: Any  # the pre-activation, gate columns first; or None
+    value: Any
+    interleaved: Any  # constant: the weight rows alternate gate, up
+
+
+@triton.jit
+def _write(
+    epilogue: _Activate, acc: tl.tensor, w: Matrix, block: Block, TILE: tl.constexpr
+) -> None:
+    hidden, width, column = epilogue.hidden, w.columns, block.column
+    GATED: tl.constexpr = w.parts == 2 or epilogue.interleaved
+    WIDTH: tl.constexpr = TILE.block_n // 2 if GATED else TILE.block_n
+    if epilogue.interleaved:
+        gate, up = acc.reshape(TILE.block_m, WIDTH, 2).split()
+        width, column = width // 2, column // 2
+    elif GATED:
+        gate, up = acc.reshape(TILE.block_m, 2, WIDTH).permute(0, 2, 1).split()
+    else:
+        gate, up = acc, acc
+    columns = column + tl.arange(0, WIDTH)
+    if epilogue.saved is not None:
+        store_block(epilogue.saved, gate, block, columns, width, 2 * width if GATED else width)
+        if GATED:
+            store_block(epilogue.saved + width, up, block, columns, width, 2 * width)
+    values = epilogue.value(gate, up)
+    if hidden.scales is not None:
+        values, scales = to_fp8(values, hidden.data.dtype.element_ty)
+        first = hidden.scales + block.rows.to(tl.int64) * ((width + WIDTH - 1) // WIDTH)
+        tl.store(first + column // WIDTH, scales, block.present)
+    store_block(hidden.data, values, block, columns, width, width)
+
+
+def project_up(
+    x: Tensor,
+    weights: Projection,
+    activation: Activation,
+    call: Call,
+    tile: Tile,
+    *,
+    interleaved: bool,
+    fp8_group: int,
+    saved: Tensor | None,
+) -> Rows:
+    """[T, H] -> [T*k, I], in the plan's order, also writing the pre-activation to `saved`.
+
+    The result is quantised if the next GEMM wants groups of `fp8_group`, and a tile is that wide.
+    """
+    parts = 2 if activation.gated and not interleaved else 1
+    a, w = prepare(Rows(x), weights, parts, tile, call.gpu)
+    if tile.kernel == "vector":
+        return Rows(vector.project_up(x, w, activation, call, tile))
+    quantizes = fp8_group == tile.block_n // (1 + activation.gated)
+    dtype: torch.dtype = call.gpu.fp8_dtype if quantizes else x.dtype
+    values = hopper.empty_rows(x, call.plan.ids.numel(), call.shape.intermediate_size, dtype, tile)
+    hidden = fp8_rows(values, fp8_group) if quantizes else Rows(values)
+    if tile.kernel == "hopper":
+        hopper.run("project_up", a, w, hidden, saved, activation, call, tile)
+    else:
+        epilogue = _Activate(_write, hidden, saved, activation.value, tl.constexpr(interleaved))
+        grouped_matmul(a, w, epilogue, call, tile, gathers=True)
+    return hidden
