@@ -1,0 +1,1 @@
+"""Hugging Face models: their configs, their checkpoints, and the plug-in for transformers."""
