@@ -72,6 +72,6 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def _linear(rows: Tensor, weights: Projection, expert: int) -> Tensor:
-    one = Projection(weights.format, *(t if t is None else t[expert, None] for t in weights[1:]))
+    one = weights.expert(expert)
     bias = None if one.bias is None else one.bias[0].float()
     return F.linear(rows, one.dequantize(torch.float32)[0], bias)

@@ -7,6 +7,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+Extent = tuple[int, int]  # (rows, depth) under one scale; 0 stands for all
+
+
+def _times(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    return values.float() * scales
+
+
+class Scaling(NamedTuple):
+    """Which scales [E, down, across] a format takes."""
+
+    # (rows, depth, down, across) -> the block that such scales imply; None if they fit no block
+    block: Callable[[int, int, int, int], Extent | None]
+    shapes: str  # the same in words, for errors
+    dtypes: tuple[torch.dtype, ...] = (torch.float32,)
+    optional: tuple[str, ...] = ()  # which of "zeros" and "input_scale" may come with them
+
 
 @dataclass(frozen=True)
 class Format:
@@ -22,8 +39,17 @@ class Format:
     load: Any  # device function: unscaled values, for the vector kernels
     step: Any  # device function: one step of the main loop, on unquantised activations
     fp8_step: Any = None  # the same on fp8 activations, if the format has such a path
-    block: tuple[int, int] | None = None  # (rows, depth) under one scale; 0 stands for all
-    quantize: Callable[[Tensor], tuple[Tensor, ...]] | None = None  # -> values, scales
+    block: Extent | None = None  # what `quantize` gives by default
+    scaling: Scaling | None = None
+    # (one expert's weight [rows, depth], **options) -> its tensors, by `Projection`'s field names
+    quantize: Callable[..., dict[str, Tensor]] | None = None
+    # (one expert's values, then a scale and a zero point for each weight) -> fp32 [rows, depth]
+    dequantize: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _times
+
+    @property
+    def tolerance(self) -> float:
+        """The relative error that a pass may show against fp32 maths on the same weights."""
+        return 0.008 if self.fp8_step is None else 0.06
 
     def __str__(self) -> str:
         return self.name
@@ -36,34 +62,37 @@ class Projection(NamedTuple):
     values: Tensor
     scales: Tensor | None = None
     bias: Tensor | None = None  # [E, rows]
+    zeros: Tensor | None = None  # shaped as the scales
+    input_scale: Tensor | None = None  # one element: the activations' scale, if it is static
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """The logical [E, rows, depth], however the values are packed."""
         experts, rows, stored = self.values.shape
-        return experts, rows, stored * self.values.element_size() * 8 // self.format.bits
+        return experts, rows, stored * 2 if self.format.bits == 4 else stored
 
     @property
-    def block(self) -> tuple[int, int]:
+    def block(self) -> Extent:
         """(rows, depth) under one scale, as the scales' shape implies."""
-        if self.scales is None or self.format.block is None:
+        if self.scales is None or self.format.scaling is None:
             return 0, 0
-        _, rows, depth = self.shape
-        return (
-            block_size(rows, self.scales.shape[1], self.format.block[0]),
-            block_size(depth, self.scales.shape[2], self.format.block[1]),
-        )
+        (_, rows, depth), (_, down, across) = self.shape, self.scales.shape
+        return self.format.scaling.block(rows, depth, down, across) or (0, 0)
+
+    def expert(self, index: int) -> "Projection":
+        """A view of one expert's weights, with E = 1."""
+        tensors = (t if t is None else t[index, None] for t in self[1:-1])
+        return Projection(self.format, *tensors, self.input_scale)  # type: ignore[call-arg, arg-type]
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:
             return self.values.to(dtype)
-        _, rows, depth = self.shape
-        block_rows, block_depth = self.block
+        (_, rows, depth), block = self.shape, self.block
         out = self.values.new_empty(self.shape, dtype=dtype)
-        for expert, scales in enumerate(self.scales):  # One at a time bounds the fp32 copies.
-            scales = scales.repeat_interleave(block_rows or rows, 0)[:rows]
-            scales = scales.repeat_interleave(block_depth or depth, 1)[:, :depth]
-            out[expert] = self.values[expert].float() * scales
+        for expert, values in enumerate(self.values):  # One at a time bounds the fp32 copies.
+            scales = spread(self.scales[expert], block, rows, depth)
+            zeros = None if self.zeros is None else spread(self.zeros[expert], block, rows, depth)
+            out[expert] = self.format.dequantize(values, scales, zeros)
         return out
 
     def transposed(self) -> "Projection":
@@ -76,3 +105,9 @@ def block_size(length: int, count: int, largest: int) -> int:
     while largest and -(-length // largest) != count:
         largest //= 2
     return largest
+
+
+def spread(scales: Tensor, block: Extent, rows: int, depth: int) -> Tensor:
+    """One value a block -> one a weight, [rows, depth]."""
+    scales = scales.repeat_interleave(block[0] or rows, 0)[:rows]
+    return scales.repeat_interleave(block[1] or depth, 1)[:, :depth]

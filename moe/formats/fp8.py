@@ -4,12 +4,11 @@ A tensor-parallel shard whose edge cuts a block repeats the scales onto a finer 
 """
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.formats.base import Format
+from moe.formats.base import Extent, Format, Scaling, block_size, spread
 from moe.formats.operands import (
     Block,
     Matrix,
@@ -24,23 +23,28 @@ from moe.formats.operands import (
     weight_rows,
     widening_step,
 )
+from moe.formats.packing import magnitudes
 
+DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 BLOCK = 128
 LARGEST = 448.0
 
 
-def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    experts, rows, depth = weight.shape
-    values = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
-    scales = weight.new_empty(experts, -(-rows // BLOCK), -(-depth // BLOCK), dtype=torch.float32)
-    for expert in range(experts):
-        padded = F.pad(weight[expert].float(), (0, -depth % BLOCK, 0, -rows % BLOCK))
-        blocks = padded.view(-1, BLOCK, scales.shape[2], BLOCK)
-        scale = (blocks.abs().amax((1, 3), keepdim=True) / LARGEST).clamp_min(1e-30)
-        # torch 2.11 casts a value just past the largest to NaN.
-        scaled = (blocks / scale).clamp(-LARGEST, LARGEST).view_as(padded)
-        values[expert], scales[expert] = scaled[:rows, :depth], scale[:, 0, :, 0]
-    return values, scales
+def quantize_blocks(weight: Tensor, block: Extent) -> dict[str, Tensor]:
+    weight = weight.float()
+    scales = (magnitudes(weight, block) / LARGEST).clamp_min(1e-30)
+    # torch 2.11 casts a value just past the largest to NaN.
+    values = (weight / spread(scales, block, *weight.shape)).clamp(-LARGEST, LARGEST)
+    return {"values": values.to(torch.float8_e4m3fn), "scales": scales}
+
+
+def _quantize(weight: Tensor) -> dict[str, Tensor]:
+    return quantize_blocks(weight, (BLOCK, BLOCK))
+
+
+def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
+    block = block_size(rows, down, BLOCK), block_size(depth, across, BLOCK)
+    return None if 0 in block else block
 
 
 @triton.jit
@@ -66,10 +70,11 @@ def _fp8_step(
 FP8 = Format(
     "fp8",
     8,
-    (torch.float8_e4m3fn, torch.float8_e4m3fnuz),
+    DTYPES,
     load_values,
     widening_step,
     fp8_step=_fp8_step,
     block=(BLOCK, BLOCK),
+    scaling=Scaling(_block, "[E, rows / 128, depth / 128] rounded up, or a finer power of two"),
     quantize=_quantize,
 )

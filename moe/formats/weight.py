@@ -1,102 +1,199 @@
 """Quantised weights as users hold them."""
 
+import inspect
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe.formats.base import Projection
+from moe.formats.base import Format, Projection, Scaling
 from moe.formats.registry import FORMATS, get_format, plain_format
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """Expert weights [E, rows, depth], already quantised. The tensors are not copied."""
+    """Expert weights [E, rows, depth], already quantised. The tensors are not copied.
+
+    Attributes:
+        values: [E, rows, depth]; for 4-bit formats uint8 [E, rows, depth / 2], low nibble first.
+        scales: One for each block of weights. Their shape tells the block's size.
+        format: "fp8", "fp8_channel", "fp8_tensor", "int8", "int4" or "mxfp4".
+        zeros: int4 only: uint8 zero points, shaped as the scales. Without them the zero is 8.
+        input_scale: fp8_tensor only: the activations' static scale, one float32.
+    """
 
     values: Tensor
     scales: Tensor
     format: str
+    zeros: Tensor | None = None
+    input_scale: Tensor | None = None
 
     def __post_init__(self) -> None:
         format = get_format(self.format)
-        if format.block is None:
+        if format.scaling is None:
             raise ValueError(f"format {self.format!r} has no scales: pass the tensor itself")
-        if self.values.dtype not in format.dtypes or self.values.dim() != 3:
+        for name, tensor in self.tensors().items():
+            if not isinstance(tensor, Tensor):
+                raise ValueError(f"{name} is a {type(tensor).__name__}: pass a tensor")
+            if tensor.device != self.values.device:
+                raise ValueError(f"{name} is on {tensor.device}: move it to {self.values.device}")
+            if name not in ("values", "scales", *format.scaling.optional):
+                raise ValueError(f"{self.format} weights take no {name}: leave it out")
+        self._check_values_and_scales(format, format.scaling)
+        self._check_optional()
+
+    def _check_values_and_scales(self, format: Format, scaling: Scaling) -> None:
+        values, scales = self.values, self.scales
+        if values.dtype not in format.dtypes or values.dim() != 3:
             raise ValueError(
-                f"values are {self.values.dtype} {list(self.values.shape)}: {self.format} needs "
-                f"{format.dtypes[0]} [experts, rows, depth]"
+                f"values are {values.dtype} {list(values.shape)}: {self.format} needs "
+                f"{format.dtypes[0]} [experts, rows, depth{' / 2' * (format.bits == 4)}]"
             )
-        if self.scales.dtype != torch.float32 or self.scales.device != self.values.device:
-            raise ValueError(
-                f"scales are {self.scales.dtype} on {self.scales.device}: pass float32 scales on "
-                f"{self.values.device}"
-            )
+        if scales.dtype not in scaling.dtypes:
+            raise ValueError(f"scales are {scales.dtype}: {self.format} needs {scaling.dtypes[0]}")
         experts, rows, depth = self.shape
-        if self.scales.dim() != 3 or len(self.scales) != experts or 0 in as_projection(self).block:
-            expected = [experts, -(-rows // format.block[0]), -(-depth // format.block[1])]
+        if (
+            scales.dim() != 3
+            or scales.shape[0] != experts
+            or scaling.block(rows, depth, scales.shape[1], scales.shape[2]) is None
+        ):
             raise ValueError(
-                f"scales have shape {list(self.scales.shape)}: {self.format} weights "
-                f"{list(self.shape)} need {expected}, or a finer power-of-two block"
+                f"scales have shape {list(scales.shape)}: {self.format} weights "
+                f"{list(self.shape)} need {scaling.shapes}"
+            )
+
+    def _check_optional(self) -> None:
+        zeros, scale = self.zeros, self.input_scale
+        if zeros is not None and (zeros.dtype != torch.uint8 or zeros.shape != self.scales.shape):
+            raise ValueError(
+                f"zeros are {zeros.dtype} {list(zeros.shape)}: pass one unpacked zero point for "
+                f"each scale, torch.uint8 {list(self.scales.shape)}"
+            )
+        if scale is not None and (scale.dtype != torch.float32 or scale.numel() != 1):
+            raise ValueError(
+                f"input_scale is {scale.dtype} {list(scale.shape)}: pass one float32 for all "
+                "experts, such as input_scale.float().max()"
             )
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The logical [E, rows, depth], however the values are packed."""
         return as_projection(self).shape
 
     @property
     def device(self) -> torch.device:
         return self.values.device
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that are present: `QuantizedWeight(format=w.format, **w.tensors())` is w."""
+        optional = {"zeros": self.zeros, "input_scale": self.input_scale}
+        present = {name: tensor for name, tensor in optional.items() if tensor is not None}
+        return {"values": self.values, "scales": self.scales, **present}
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return as_projection(self).dequantize(dtype)
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
-        return replace(self, values=self.values.to(device), scales=self.scales.to(device))
+        moved = {name: tensor.to(device=device) for name, tensor in self.tensors().items()}
+        return QuantizedWeight(format=self.format, **moved)
 
     def shard(self, dim: int, rank: int, ranks: int, parts: int = 1) -> "QuantizedWeight":
         """One of `ranks` equal slices along `dim`, taken from each of `parts` (2 for gate_up).
 
         Nothing is requantised: where a slice cuts a block, scales repeat onto a finer one.
         """
-        values = shard(self.values, dim, rank, ranks, parts)
-        scales = self.scales
-        if dim > 0:
-            length, block = self.shape[dim], as_projection(self).block[dim - 1]
-            finer = math.gcd(block, length // (parts * ranks))
+        if dim not in range(-3, 3):
+            raise ValueError(f"dim={dim}: use 0 for experts, 1 for rows or 2 for depth")
+        dim %= 3
+        length, block = self.shape[dim], (1, *as_projection(self).block)[dim]
+        piece = _piece(length, rank, ranks, parts)
+        if piece % (length // self.values.shape[dim]):
+            raise ValueError(
+                f"a depth of {length} over {ranks} ranks leaves {piece}, and {self.format} weights "
+                "come two a byte: use a number of ranks that leaves an even depth"
+            )
+
+        def cut(scales: Tensor) -> Tensor:
+            if block == 0 or ranks == 1:
+                return scales.clone(memory_format=torch.contiguous_format)
+            finer = math.gcd(block, piece)
             scales = scales.repeat_interleave(block // finer, dim).narrow(dim, 0, length // finer)
-        return replace(self, values=values, scales=shard(scales, dim, rank, ranks, parts))
+            return shard(scales, dim, rank, ranks, parts)
+
+        values = shard(self.values, dim, rank, ranks, parts)
+        zeros = None if self.zeros is None else cut(self.zeros)
+        return replace(self, values=values, scales=cut(self.scales), zeros=zeros)
 
 
-def quantize(weight: Tensor, format: str) -> QuantizedWeight:
-    """Quantise expert weights [E, rows, depth] by rounding to nearest."""
+def quantize(weight: Tensor, format: str, **options: Any) -> QuantizedWeight:
+    """Quantise expert weights [E, rows, depth] by rounding to nearest.
+
+    Args:
+        weight: In bfloat16, float16 or float32.
+        format: "fp8", "fp8_channel", "fp8_tensor", "int8", "int4" or "mxfp4".
+        **options: For int4, `group_size=128` and `zero_point=False`. For int8, `group_size=0`,
+            which is one scale a row. For fp8_tensor, `parts=1` (2 scales gate and up apart) and
+            `input_scale=None`.
+    """
     method = get_format(format).quantize
     if method is None:
         choices = ", ".join(name for name, other in FORMATS.items() if other.quantize)
         raise ValueError(f"format {format!r} is not quantised: use one of {choices}")
+    _, *known = inspect.signature(method).parameters
+    if unknown := options.keys() - known:
+        remedy = f"use {' or '.join(known)}" if known else "it takes none"
+        raise ValueError(f"{format} has no option {min(unknown)!r}: {remedy}")
+    if not isinstance(weight, Tensor):
+        raise ValueError(f"weight is a {type(weight).__name__}: pass an unquantised tensor")
     plain_format(weight.dtype, "weight")
-    if weight.dim() != 3:
-        raise ValueError(f"weight has shape {list(weight.shape)}: expected [experts, rows, depth]")
-    values, scales = method(weight.detach())
-    return QuantizedWeight(values, scales, format)
+    if weight.dim() != 3 or weight.numel() == 0:
+        raise ValueError(
+            f"weight has shape {list(weight.shape)}: expected [experts, rows, depth], no 0s"
+        )
+    weight = weight.detach()
+    if not weight.is_meta and not torch.stack((weight.amin(), weight.amax())).isfinite().all():
+        raise ValueError("weight holds NaN or infinity, which no scale covers: repair it first")
+    # One expert at a time bounds the fp32 copies. A scalar is shared by all experts.
+    first = method(weight[0], **options)
+    out = {name: t.new_empty(len(weight), *t.shape) for name, t in first.items() if t.dim()}
+    for expert in range(0 if weight.is_meta else len(weight)):
+        tensors = method(weight[expert], **options) if expert else first
+        for name, stacked in out.items():
+            stacked[expert] = tensors[name]
+    return QuantizedWeight(format=format, **(first | out))
 
 
 def shard(tensor: Tensor, dim: int, rank: int, ranks: int, parts: int = 1) -> Tensor:
     """A contiguous copy of slice `rank` of each of the `parts` that make up `dim`."""
-    if tensor.shape[dim] % (parts * ranks):
-        raise ValueError(
-            f"a size of {tensor.shape[dim] // parts} does not split over {ranks} ranks: use a "
-            "number of ranks that divides it"
-        )
-    piece = tensor.unflatten(dim, (parts, ranks, -1)).select(dim + 1, rank)
+    dim %= tensor.dim()
+    sizes = parts, ranks, _piece(tensor.shape[dim], rank, ranks, parts)
+    piece = tensor.unflatten(dim, sizes).select(dim + 1, rank)
     return piece.clone(memory_format=torch.contiguous_format).flatten(dim, dim + 1)
+
+
+def _piece(length: int, rank: int, ranks: int, parts: int) -> int:
+    if not 0 <= rank < ranks or parts < 1:
+        raise ValueError(
+            f"rank={rank}, ranks={ranks}, parts={parts}: use 0 <= rank < ranks and parts >= 1"
+        )
+    if length % (parts * ranks):
+        raise ValueError(
+            f"a size of {length // parts} does not split over {ranks} ranks: use a number of "
+            "ranks that divides it"
+        )
+    return length // (parts * ranks)
 
 
 def as_projection(
     weight: Tensor | QuantizedWeight, bias: Tensor | None = None, what: str = "weight"
 ) -> Projection:
     if isinstance(weight, QuantizedWeight):
-        return Projection(FORMATS[weight.format], weight.values, weight.scales, bias)
+        format = FORMATS[weight.format]
+        return Projection(
+            format, weight.values, weight.scales, bias, weight.zeros, weight.input_scale
+        )
     if not isinstance(weight, Tensor):
         raise ValueError(f"{what} is a {type(weight).__name__}: pass a tensor or QuantizedWeight")
     return Projection(plain_format(weight.dtype, what), weight, bias=bias)

@@ -1,0 +1,27 @@
+"""fp8 with a scale for each weight row, and for each token."""
+
+from torch import Tensor
+
+from moe.formats.base import Extent, Format, Scaling
+from moe.formats.fp8 import DTYPES, quantize_blocks
+from moe.formats.operands import load_values, widening_step
+
+
+def _quantize(weight: Tensor) -> dict[str, Tensor]:
+    return quantize_blocks(weight, (1, 0))
+
+
+def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
+    return (1, 0) if down == rows and across == 1 else None
+
+
+FP8_CHANNEL = Format(
+    "fp8_channel",
+    8,
+    DTYPES,
+    load_values,
+    widening_step,
+    block=(1, 0),
+    scaling=Scaling(_block, "[E, rows, 1]"),
+    quantize=_quantize,
+)

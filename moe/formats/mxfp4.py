@@ -1,0 +1,51 @@
+"""Weight-only MXFP4: e2m1 codes, and a power of two for each 32 of a row.
+
+A scale is a byte that stands for 2 ** (byte - 127). A tensor-parallel shard whose edge cuts a group
+repeats the scales onto a finer one.
+"""
+
+import torch
+from torch import Tensor
+
+from moe.formats.base import Extent, Format, Scaling, block_size, spread
+from moe.formats.operands import load_values, widening_step
+from moe.formats.packing import magnitudes, pack_nibbles, unpack_nibbles
+
+GROUP = 32
+BIAS = 127
+LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # Codes 8 to 15 are their negatives.
+
+
+def _quantize(weight: Tensor) -> dict[str, Tensor]:
+    weight, block = weight.float(), (1, GROUP)
+    # Rounding the exponent up leaves no weight past the largest level.
+    exponents = (magnitudes(weight, block) / LEVELS[-1]).log2().ceil().clamp(1 - BIAS, BIAS)
+    scaled = weight.abs() / spread(exponents.exp2(), block, *weight.shape)
+    levels = weight.new_tensor(LEVELS)
+    codes = torch.bucketize(scaled.contiguous(), (levels[1:] + levels[:-1]) / 2) + 8 * (weight < 0)
+    return {"values": pack_nibbles(codes), "scales": (exponents + BIAS).to(torch.uint8)}
+
+
+def _dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    levels = values.new_tensor((*LEVELS, *(-level for level in LEVELS)), dtype=torch.float32)
+    return levels[unpack_nibbles(values).int()] * (scales.float() - BIAS).exp2()
+
+
+def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
+    group = block_size(depth, across, GROUP)
+    return (1, group) if down == rows and group > 1 else None
+
+
+MXFP4 = Format(
+    "mxfp4",
+    4,
+    (torch.uint8,),
+    load_values,
+    widening_step,
+    block=(1, GROUP),
+    scaling=Scaling(
+        _block, "[E, rows, depth / 32] rounded up, or a finer power of two", (torch.uint8,)
+    ),
+    quantize=_quantize,
+    dequantize=_dequantize,
+)
