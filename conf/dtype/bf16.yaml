@@ -1,0 +1,2 @@
+# bfloat16 weights and activations
+format: bf16

@@ -1,0 +1,2 @@
+# float16 weights and activations
+format: fp16

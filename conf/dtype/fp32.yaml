@@ -1,0 +1,2 @@
+# float32 weights and activations
+format: fp32

@@ -1,0 +1,2 @@
+# The GPU in this machine, listed here or not.
+name: null

@@ -1,0 +1,13 @@
+# DeepSeek-V3
+hidden_size: 7168
+intermediate_size: 2048
+num_experts: 256
+top_k: 8
+activation: swiglu
+scoring: sigmoid
+selection_bias: true
+routed_scaling_factor: 2.5
+num_groups: 8
+top_groups: 4
+router_dtype: float32
+shared_intermediate_size: 2048

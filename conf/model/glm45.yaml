@@ -1,0 +1,11 @@
+# GLM-4.5
+hidden_size: 5120
+intermediate_size: 1536
+num_experts: 160
+top_k: 8
+activation: swiglu
+scoring: sigmoid
+selection_bias: true
+routed_scaling_factor: 2.5
+router_dtype: float32
+shared_intermediate_size: 1536

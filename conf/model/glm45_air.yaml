@@ -1,0 +1,11 @@
+# GLM-4.5-Air
+hidden_size: 4096
+intermediate_size: 1408
+num_experts: 128
+top_k: 8
+activation: swiglu
+scoring: sigmoid
+selection_bias: true
+routed_scaling_factor: 1.0
+router_dtype: float32
+shared_intermediate_size: 1408

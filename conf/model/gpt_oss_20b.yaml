@@ -1,0 +1,8 @@
+# gpt-oss-20b
+hidden_size: 2880
+intermediate_size: 2880
+num_experts: 32
+top_k: 4
+activation: swiglu_clamped
+router_bias: true
+expert_bias: true

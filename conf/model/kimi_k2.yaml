@@ -1,0 +1,11 @@
+# Kimi-K2
+hidden_size: 7168
+intermediate_size: 2048
+num_experts: 384
+top_k: 8
+activation: swiglu
+scoring: sigmoid
+selection_bias: true
+routed_scaling_factor: 2.827
+router_dtype: float32
+shared_intermediate_size: 2048

@@ -1,0 +1,10 @@
+# Llama-4-Scout
+hidden_size: 5120
+intermediate_size: 8192
+num_experts: 16
+top_k: 1
+activation: swiglu
+scoring: sigmoid
+renormalize: false
+weight_on_input: true
+shared_intermediate_size: 8192

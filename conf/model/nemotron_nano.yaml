@@ -1,0 +1,11 @@
+# Nemotron-3-Nano-30B-A3B
+hidden_size: 2688
+intermediate_size: 1856
+num_experts: 128
+top_k: 6
+activation: relu2
+scoring: sigmoid
+selection_bias: true
+routed_scaling_factor: 2.5
+router_dtype: float32
+shared_intermediate_size: 3712

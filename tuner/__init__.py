@@ -1,0 +1,1 @@
+"""Finds the fastest tiles for an MoE layer. Run it as `python -m tuner`."""

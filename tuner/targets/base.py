@@ -1,0 +1,144 @@
+"""What the tuner asks of a target."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from tuner.errors import TunerError
+from tuner.job import Job
+from tuner.timing import Run
+from tuner.workload import Batch
+
+# All that a target needs to run one pass: one tile, or one for each GEMM. It is hashable, can be
+# pickled, and prints well.
+Choice = Any
+
+
+class Cell(NamedTuple):
+    """One search, and one entry of a table."""
+
+    tokens: int
+    pass_name: str = "forward"
+
+    def __str__(self) -> str:
+        return str(self.tokens) + ("" if self.pass_name == "forward" else f" {self.pass_name}")
+
+
+class Variant(NamedTuple):
+    """A choice that is worth timing only if it compiles to another binary than its original."""
+
+    choice: Choice
+    kind: str  # Once a kind has changed nothing, its other variants are not even compiled.
+
+
+class Result(NamedTuple):
+    """A cell's winner. Times are None where they are not known."""
+
+    cell: Cell
+    choice: Choice
+    # The job's source; or "untuned" if the run ended first, so that `choice` is the default.
+    source: str
+    us: float | None = None
+    default_us: float | None = None
+    noise: float | None = None  # of the speed-up, as a share of it
+    floor_us: float | None = None
+    layer_us: float | None = None  # MoELayer on the same work, if the target is another's kernel
+
+
+class Target(ABC):
+    """A kernel to tune and a file to write.
+
+    A target is pickled to the worker processes, where only `compile`, `bind` and `error` are
+    called. Nothing else may need the GPU or the server's package. Bad input raises TunerError.
+    """
+
+    default_trials: ClassVar[int] = 16
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.max_trials = job.max_trials or self.default_trials
+
+    def cells(self) -> list[Cell]:
+        return [Cell(tokens, name) for name in self.job.passes for tokens in self.job.batch_sizes]
+
+    # Searching.
+
+    @abstractmethod
+    def default(self, cell: Cell) -> Choice:
+        """What runs with no table. It is timed first, and wins ties."""
+
+    @abstractmethod
+    def propose(self, cell: Cell, times: Mapping[Choice, float]) -> Sequence[Choice]:
+        """The next choices to time; none, or none that is new, ends the search.
+
+        `times` holds the microseconds of all choices tried, in order: first the default, and
+        infinity for a failure. Keeping to `max_trials` is up to this method. The choices of one
+        answer compile side by side, as do those of all cells. To resume, the same `times` must get
+        the same answer.
+        """
+
+    def variants(self, cell: Cell, choice: Choice) -> Sequence[Variant]:
+        """Cache hints to try on the best choice."""
+        return ()
+
+    @abstractmethod
+    def ranked(self, cell: Cell) -> Sequence[Choice]:
+        """Best first, by prediction. For an absent GPU, the first that builds and fits wins."""
+
+    def predicted_us(self, cell: Cell, choice: Choice) -> float | None:
+        return None
+
+    def recorded(self) -> Callable[[Cell, Choice], float]:
+        """Under `replay=`, what stands in for the GPU: microseconds, or infinity if unknown."""
+        raise TunerError(f"replay= holds trials of a server's kernel, not target={self.job.target}")
+
+    # Running, in a worker process.
+
+    @abstractmethod
+    def compile(self, batch: Batch, cell: Cell, choice: Choice) -> None:
+        """Launch the choice's Triton kernels on the batch's meta tensors, as `bind` would.
+
+        There is no device: the pool turns each launch into a compilation for the job's GPU.
+        """
+
+    @abstractmethod
+    def bind(self, batch: Batch, cell: Cell, choice: Choice) -> Run:
+        """A function of i that runs `batch.calls[i]` and returns the output. It is captured."""
+
+    def error(self, batch: Batch, cell: Cell, run: Run) -> float:
+        """The relative error of what `bind` returned."""
+        return batch.error(run)
+
+    # Writing.
+
+    def versions(self) -> dict[str, str]:
+        """What the times depend on besides the job, torch and Triton. A change ends resuming.
+
+        When measuring, this is the place to refuse a server that is not installed.
+        """
+        return {}
+
+    @abstractmethod
+    def to_json(self, choice: Choice) -> Any:
+        """The choice as the journal holds it."""
+
+    @abstractmethod
+    def path(self) -> Path:
+        """The table's file, under `job.folder`."""
+
+    @abstractmethod
+    def write(self, results: Sequence[Result]) -> None:
+        """Merge results into the file, under `moe.tiles.table.locked` and `write_atomically`.
+
+        It is called with all results so far whenever a cell ends, and last with one for each cell.
+        An "untuned" result never replaces an entry.
+        """
+
+    @abstractmethod
+    def closing_lines(self) -> list[str]:
+        """How to put the file to use."""
+
+    def notes(self) -> list[str]:
+        """Anything else that the console and the report should say."""
+        return []
