@@ -31,7 +31,7 @@ def project_down(
 ) -> Tensor:
     """[T*k, depth] -> [T*k, H], in the plan's order."""
     a, w = prepare(hidden, weights, 1, tile, call.gpu)
-    out = hopper.empty_rows(a.data, len(a.data), call.shape.hidden_size, dtype, tile)
+    out = a.data.new_empty(len(a.data), call.shape.hidden_size, dtype=dtype)
     if tile.kernel == "hopper":
         hopper.run("project_down", a, w, out, call, tile)
     else:

@@ -13,7 +13,6 @@ from torch import Tensor
 from moe.activations import Activation
 from moe.formats.base import Projection
 from moe.formats.operands import Block, Matrix, Rows
-from moe.kernels import hopper
 from moe.kernels.grouped import Call, grouped_matmul, store_block
 from moe.kernels.launch import cdiv
 from moe.kernels.operands import prepare
@@ -86,8 +85,8 @@ def hidden_gradients(
     a, w = prepare(Rows(grad_out), down.transposed(), 1, tile, call.gpu)
     count, width = len(saved), call.shape.intermediate_size
     out = HiddenGradients(
-        hopper.empty_rows(saved, count, saved.shape[1], saved.dtype, tile),
-        hopper.empty_rows(saved, count, width, saved.dtype, tile),
+        torch.empty_like(saved),
+        saved.new_empty(count, width),
         saved.new_zeros(count, cdiv(width, tile.block_n), dtype=torch.float32),
     )
     flags = tl.constexpr(activation.gated), tl.constexpr(interleaved)

@@ -22,7 +22,8 @@ class Plan(NamedTuple):
     order: Tensor | None = None  # [T*k]: the pair in each row; unset past the last expert's rows
     position: Tensor | None = None  # [T*k]: each pair's row, or -1 if its expert is not here
     offsets: Tensor | None = None  # [E + 1]: each expert's first row
-    # By block_m: the number of row blocks, then (expert, first row, end of the expert) for each.
+    # By block_m: entries of four numbers. First (how many blocks, 0 for a kernel's work queue),
+    # then (expert, first row, end of the expert) for each row block.
     blocks: dict[int, Tensor] | None = None
 
 
@@ -61,6 +62,7 @@ def _write_blocks(
     count = tl.cdiv(end - first, block_m)
     if expert == E - 1:
         tl.store(blocks, before + count)
+        tl.store(blocks + 1, 0)
     for start in range(0, count, 128):
         index = start + tl.arange(0, 128)
         entries = blocks + 4 * (1 + before + index)

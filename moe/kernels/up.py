@@ -72,8 +72,10 @@ def project_up(
     if tile.kernel == "vector":
         return Rows(vector.project_up(x, w, activation, call, tile))
     quantizes = fp8_group == tile.block_n // (1 + activation.gated)
+    if tile.kernel == "hopper":  # It stages one type of output, and half a tile at a time.
+        quantizes &= activation.gated and saved is None
     dtype: torch.dtype = call.gpu.fp8_dtype if quantizes else x.dtype
-    values = hopper.empty_rows(x, call.plan.ids.numel(), call.shape.intermediate_size, dtype, tile)
+    values = x.new_empty(call.plan.ids.numel(), call.shape.intermediate_size, dtype=dtype)
     hidden = fp8_rows(values, fp8_group) if quantizes else Rows(values)
     if tile.kernel == "hopper":
         hopper.run("project_up", a, w, hidden, saved, activation, call, tile)

@@ -6,14 +6,8 @@ Gluon's interface is experimental, so nothing here imports it before a tile asks
 import importlib
 from typing import Any
 
-import torch
 import triton
-from torch import Tensor
 from triton.errors import TritonError
-
-from moe.tiles.tile import Tile
-
-STORE_ROWS = 64  # One warp group's share of a tile, and the height of a store.
 
 
 class HopperUnavailableError(RuntimeError):
@@ -30,10 +24,3 @@ def run(launcher: str, *args: Any) -> None:
         if "CUDA" in str(error):  # The kernel was built, and the device failed.
             raise
         raise HopperUnavailableError(error) from error
-
-
-def empty_rows(like: Tensor, rows: int, columns: int, dtype: torch.dtype, tile: Tile) -> Tensor:
-    """Room for a GEMM's output. Hopper's descriptors start STORE_ROWS before the first row."""
-    if tile.kernel != "hopper":
-        return like.new_empty(rows, columns, dtype=dtype)
-    return like.new_empty(STORE_ROWS + rows, columns, dtype=dtype)[STORE_ROWS:]

@@ -1,0 +1,100 @@
+"""TMA descriptors, and the device functions that address the ragged kind."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from moe.kernels.hopper.compat import barrier, tma_load, tma_store
+
+
+class _Address(NamedTuple):
+    """Stands in for a tensor where a descriptor starts outside its buffer."""
+
+    address: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+@cache
+def shared_layout(columns: int, element_size: int, rank: int) -> Any:
+    return gl.NVMMASharedLayout(min(columns * element_size, 128), 8 * element_size, rank)
+
+
+def plain(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """Blocks [rows, columns] of a contiguous tensor whose leading dimensions count as one."""
+    width = matrix.shape[-1]
+    layout = shared_layout(columns, matrix.element_size(), 2)
+    return TensorDescriptor(
+        matrix, [matrix.numel() // width, width], [width, 1], [rows, columns], layout
+    )
+
+
+def ragged(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """Blocks [rows, columns] that the hardware cuts off after any number of rows.
+
+    Index (end, i) is row `end - rows + i`, and TMA clips at i = rows. So a block that starts at
+    (first + count, rows - count) covers `count` rows from `first`, and no neighbouring expert's.
+    """
+    stride, element_size = matrix.stride(0), matrix.element_size()
+    base = _Address(matrix.data_ptr() - rows * stride * element_size, matrix.dtype)
+    shape, layout = (
+        [len(matrix) + 1, rows, matrix.shape[1]],
+        shared_layout(columns, element_size, 3),
+    )
+    return TensorDescriptor(base, shape, [stride, stride, 1], [1, rows, columns], layout)
+
+
+@gluon.jit
+def _ragged_index(
+    descriptor: tma.tensor_descriptor, first: gl.tensor, end: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    ROWS: gl.constexpr = descriptor.block_shape[1]
+    count = gl.minimum(end - first, ROWS)
+    return first + count, ROWS - count
+
+
+@gluon.jit
+def load_rows(
+    descriptor: tma.tensor_descriptor,
+    first: gl.tensor,
+    end: gl.tensor,
+    column: gl.tensor,
+    arrived: gl.shared_memory_descriptor,
+    buffer: gl.shared_memory_descriptor,
+) -> None:
+    """Start loading a ragged block; rows from `end` on are zeros."""
+    outer, inner = _ragged_index(descriptor, first, end)
+    tma_load(descriptor, [outer, inner, column], arrived, buffer)
+
+
+@gluon.jit
+def store_rows(
+    descriptor: tma.tensor_descriptor,
+    values: gl.tensor,
+    first: gl.tensor,
+    end: gl.tensor,
+    column: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+    PIECE: gl.constexpr,
+) -> None:
+    """Start storing `values` to the rows below `end`, through the staging buffer for `PIECE`.
+
+    The write drains while the next tile is multiplied.
+    """
+    buffer = staging.index(PIECE % staging.shape[0])
+    values = values.to(descriptor.dtype)
+    tma.store_wait(staging.shape[0] - 1)
+    barrier()
+    buffer.reshape(values.shape).store(values)
+    fence_async_shared()
+    barrier()
+    outer, inner = _ragged_index(descriptor, first, end)
+    tma_store(descriptor, [outer, inner, column], buffer)

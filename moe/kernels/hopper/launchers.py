@@ -1,0 +1,78 @@
+"""Descriptors and launches for the Hopper kernels. One program runs on each multiprocessor."""
+
+import triton.language as tl
+from torch import Tensor
+
+from moe.activations import Activation
+from moe.formats.operands import Matrix, Rows
+from moe.kernels.grouped import Call, schedule_of
+from moe.kernels.hopper.descriptors import plain, ragged
+from moe.kernels.hopper.grad_weight import Problem, grad_weight_kernel
+from moe.kernels.hopper.matmul import matmul_kernel
+from moe.kernels.launch import constants, launch, size
+from moe.tiles.limits import HOPPER_STAGING_BYTES
+from moe.tiles.tile import Tile
+
+
+def project_up(
+    a: Rows,
+    w: Matrix,
+    hidden: Rows,
+    saved: Tensor | None,
+    activation: Activation,
+    call: Call,
+    tile: Tile,
+) -> None:
+    piece, width = _piece(tile), hidden.data.shape[1]
+    halves = (None, None) if saved is None else (saved[:, :width], saved[:, -width:])
+    launch(
+        matmul_kernel,
+        (call.gpu.multiprocessors,),
+        call.gpu,
+        *(a, w, None, _weights(w, tile), schedule_of(call, tile, gathers=True)),
+        *(ragged(hidden.data, *piece), hidden.scales),
+        *(half if half is None else ragged(half, *piece) for half in halves),
+        *(tile.group_m, activation.value, 1, constants(tile)),
+    )
+
+
+def project_down(a: Rows, w: Matrix, out: Tensor, call: Call, tile: Tile) -> None:
+    # With room for both halves of a tile, a consumer need not wait for the first to leave.
+    ring = (tile.block_m + tile.block_n) * tile.block_k * a.data.element_size() * tile.num_stages
+    buffers = 2 if call.gpu.shared_memory - ring > 2 * HOPPER_STAGING_BYTES + 4096 else 1
+    launch(
+        matmul_kernel,
+        (call.gpu.multiprocessors,),
+        call.gpu,
+        *(a, w, plain(a.data, tile.block_m, tile.block_k), _weights(w, tile)),
+        *(schedule_of(call, tile, gathers=False), ragged(out, *_piece(tile)), None, None, None),
+        *(tile.group_m, None, buffers, constants(tile)),
+    )
+
+
+def weight_gradient(
+    tokens: Tensor, sorted_rows: Tensor, out: Tensor, tokens_first: bool, call: Call, tile: Tile
+) -> None:
+    plan, (experts, height, width) = call.plan, out.shape
+    assert plan.blocks is not None
+    queue = next(iter(plan.blocks.values()))[1:]
+    fixed = map(tl.constexpr, (experts, call.shape.top_k, tokens_first))
+    launch(
+        grad_weight_kernel,
+        (call.gpu.multiprocessors,),
+        call.gpu,
+        Problem(tokens, plan.order, plan.offsets, queue, size(height), size(width), *fixed),
+        ragged(sorted_rows, tile.block_k, tile.block_n if tokens_first else tile.block_m),
+        *(ragged(out.view(-1, width), *_piece(tile)), tile.group_m, constants(tile)),
+    )
+
+
+def _piece(tile: Tile) -> tuple[int, int]:
+    """What a consumer stores at a time: the left or right half of its rows."""
+    return tile.block_m // 2, tile.block_n // 2
+
+
+def _weights(w: Matrix, tile: Tile) -> object:
+    if w.transposed.value:
+        return plain(w.data.transpose(1, 2), tile.block_k, tile.block_n)
+    return plain(w.data, tile.block_n // 2, tile.block_k)
