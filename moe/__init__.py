@@ -2,5 +2,21 @@
 
 from moe.formats.weight import QuantizedWeight, quantize
 from moe.functional import fused_experts
+from moe.layer import MoELayer
+from moe.router import RouterStats
 
-__all__ = ["QuantizedWeight", "fused_experts", "quantize"]
+__all__ = [
+    "MoELayer",
+    "QuantizedWeight",
+    "RouterStats",
+    "fused_experts",
+    "quantize",
+    "register_transformers",
+]
+
+
+def register_transformers() -> None:
+    """Let transformers' models take `experts_implementation="moe"`."""
+    from moe.hf import plugin
+
+    plugin.register_transformers()
