@@ -1,0 +1,87 @@
+"""Compiles passes for a GPU that is absent, and prints one JSON line for each.
+
+    python -m tests.kernels.compile_check sm_90 defaults
+
+It needs a process of its own, since Triton cannot both interpret and compile in one.
+"""
+
+import json
+import sys
+from dataclasses import replace
+
+import torch
+
+import moe
+from moe.kernels.launch import compile_only
+from moe.tiles.candidates import hint_variants
+from moe.tiles.ranking import default_tiles
+from moe.tiles.shape import PASSES
+from tests.kernels.cases import make_case
+from tests.kernels.tiles import GPUS, covering, kind, usable
+
+
+def meta_case(tokens, format, gpu):
+    case = make_case("meta", tokens, 2048, 768, 32, 4)
+    if format == "bf16":
+        return case
+
+    def quantized(weight):
+        experts, rows, depth = weight.shape
+        scales = torch.empty(experts, rows // 128, depth // 128, device="meta")
+        return moe.QuantizedWeight(weight.to(gpu.fp8_dtype), scales, format)
+
+    return replace(case, gate_up=quantized(case.gate_up), down=quantized(case.down))
+
+
+def defaults(gpu):
+    """What an untuned layer runs, for decoding, for a batch and for a long prompt."""
+    for format, tokens in (("bf16", 1), ("bf16", 8192), ("fp8", 64), ("fp8", 8192)):
+        case = meta_case(tokens, format, gpu)
+        yield case, default_tiles(case.shape, tokens, gpu)
+    case = meta_case(8192, "bf16", gpu)
+    forward, backward = (default_tiles(case.shape, 8192, gpu, name) for name in PASSES)
+    yield case, forward | backward
+
+
+def kinds(gpu):
+    """Each kind of kernel, in each GEMM that has it."""
+    for format in ("bf16", "fp8"):
+        case = meta_case(2, format, gpu)
+        for tiles in covering(case.shape, 2, gpu, "forward", kind):
+            yield case, tiles
+    case = meta_case(2, "bf16", gpu)
+    forward = covering(case.shape, 2, gpu, "forward", kind)
+    for index, backward in enumerate(covering(case.shape, 2, gpu, "backward", kind)):
+        yield case, forward[index] | backward
+
+
+def hints(gpu):
+    """Each hint on loads that are not pipelined, since a pipeline drops them."""
+    case = meta_case(2, "bf16", gpu)
+    tile = replace(usable("down", case.shape, 2, gpu)[0], num_stages=1, tma=False)
+    for hinted in hint_variants(tile):
+        yield case, {"up": tile, "down": hinted}
+
+
+def build(case, tiles, gpu):
+    with compile_only(gpu) as kernels:
+        if len(tiles) == len(PASSES["forward"]):
+            case.run_tiles(tiles, gpu)
+        else:
+            case.train_tiles(tiles, tiles, case.x, gpu)
+    assembly = "".join(kernel.asm["amdgcn" if gpu.is_amd else "ptx"] for kernel in kernels)
+    return {
+        "tiles": {name: str(tile) for name, tile in tiles.items()},
+        "shared": [kernel.metadata.shared for kernel in kernels],
+        "hints": [h for h in (".ca", ".cg", "evict_first", "evict_last") if _loads(assembly, h)],
+    }
+
+
+def _loads(assembly, hint):
+    return any("ld.global" in line and hint in line for line in assembly.splitlines())
+
+
+if __name__ == "__main__":
+    target = GPUS[sys.argv[1]]
+    for work in {"defaults": defaults, "kinds": kinds, "hints": hints}[sys.argv[2]](target):
+        print(json.dumps(build(*work, target)), flush=True)
