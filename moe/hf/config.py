@@ -40,8 +40,7 @@ def read_config(source: Any, layer: int | None = None, **overrides: Any) -> dict
     An override is taken as given, and the fields behind it are not read.
     """
     fields = Fields(load_config(source), layer)
-    latent = "a latent projection around its experts" if fields.has("moe_latent_size") else ""
-    if feature := fields.family.unsupported or latent:
+    if feature := _unsupported(fields):
         raise ValueError(
             f"{fields.model_type} has {feature}, which MoELayer lacks: run it in transformers "
             'with moe.register_transformers() and experts_implementation="moe"'
@@ -61,6 +60,17 @@ def _read(readers: Mapping[str, _Reader], fields: Fields, overrides: _Found) -> 
             fixed = fields.family.fixed
             found[keyword] = fixed[keyword] if keyword in fixed else reader(fields, found)
     return found
+
+
+def _unsupported(fields: Fields) -> str:
+    if fields.has("moe_latent_size"):
+        return "a latent projection around its experts (moe_latent_size)"
+    averaged = fields.values.get("shared_expert_combination_strategy") == "average"
+    if averaged and fields.values.get("num_shared_experts"):
+        return "shared experts that are averaged in (shared_expert_combination_strategy)"
+    if fields.values.get("moe_router_logit_softcapping"):
+        return "capped router logits (moe_router_logit_softcapping)"
+    return fields.family.unsupported
 
 
 def _hidden_size(fields: Fields, found: _Found) -> int:
