@@ -18,6 +18,7 @@ DTYPES = {
     "int8": "int8_w8a16",
     "int4": "int4_w4a16",
 }
+_INT4_GROUP = 128
 _FP8_BLOCK = 128
 _FINEST_FP8_BLOCK = 32  # The depth of an fp8 matrix instruction.
 
@@ -37,16 +38,21 @@ class Server:
     package: str
     title: str
     shipped_folder: str  # inside the package
-    served: Callable[[Shape], Shape]  # the experts as its kernel sees them
+    tested: str  # the release whose rules and entry points these are
+    _served: Callable[[Shape], Shape]
     _name: Callable[[Shape, str], str]
 
-    def file_name(self, shape: Shape, device: str) -> str:
-        """The file that a rank with these experts asks for, on the device that torch names so."""
+    def served(self, shape: Shape) -> Shape:
+        """One rank's experts as the server's kernel sees them."""
         if shape.format not in DTYPES:
             raise ValueError(
                 f"{self.title}'s Triton kernel has no {shape.format} path, so no tuned file "
                 f"applies: use one of {', '.join(DTYPES)}"
             )
+        return self._served(shape)
+
+    def file_name(self, shape: Shape, device: str) -> str:
+        """The file that a rank with these experts asks for, on the device that torch names so."""
         return self._name(self.served(shape), device) + ".json"
 
 
@@ -69,10 +75,19 @@ def _stem(shape: Shape, size: int, device: str, comma: str) -> str:
     return ",".join(parts)
 
 
+def _with_one_group(shape: Shape) -> Shape:
+    """Both servers give the int4 weights of both GEMMs one group size, which divides each depth."""
+    if shape.format != "int4":
+        return shape
+    sizes = shape.up_block[1], shape.down_block[1], shape.hidden_size, shape.intermediate_size
+    block = 1, math.gcd(_INT4_GROUP, *sizes)
+    return replace(shape, up_block=block, down_block=block)
+
+
 def _vllm_served(shape: Shape) -> Shape:
     """A shard that cuts fp8 blocks gets one finer square block, or else is padded."""
     if shape.format != "fp8":
-        return shape
+        return _with_one_group(shape)
     size, side = shape.intermediate_size, _FP8_BLOCK
     if size % side:
         side = math.gcd(side, size, shape.hidden_size)
@@ -93,7 +108,7 @@ def _vllm_name(shape: Shape, device: str) -> str:
 def _sglang_served(shape: Shape) -> Shape:
     """A shard that cuts fp8 blocks gets finer ones along the cut only."""
     if shape.format != "fp8":
-        return shape
+        return _with_one_group(shape)
     side = math.gcd(_FP8_BLOCK, shape.intermediate_size)
     if side < _FINEST_FP8_BLOCK:
         raise ValueError(
@@ -109,8 +124,15 @@ def _sglang_name(shape: Shape, device: str) -> str:
     return stem + ",per_channel_quant=True" * (shape.format == "fp8_channel")
 
 
-VLLM = Server("vllm", "vLLM", "model_executor/layers/fused_moe/configs", _vllm_served, _vllm_name)
+VLLM = Server(
+    "vllm", "vLLM", "model_executor/layers/fused_moe/configs", "0.35.0", _vllm_served, _vllm_name
+)
 SGLANG = Server(
-    "sglang", "SGLang", "srt/layers/moe/moe_runner/triton_utils", _sglang_served, _sglang_name
+    "sglang",
+    "SGLang",
+    "srt/layers/moe/moe_runner/triton_utils",
+    "1.0.1",
+    _sglang_served,
+    _sglang_name,
 )
 SERVERS = {server.package: server for server in (VLLM, SGLANG)}

@@ -1,0 +1,248 @@
+"""What the two server targets share: the search, the baseline and the file."""
+
+import json
+import math
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+from moe.tiles import server_files
+from moe.tiles.ranking import BATCH_SIZES
+from moe.tiles.server_files import ServerFile
+from moe.tiles.server_names import DTYPES, Server
+from moe.tiles.shape import Shape
+from moe.tiles.table import locked, write_atomically
+from tuner.errors import TunerError
+from tuner.job import Job
+from tuner.replay import read_trials
+from tuner.targets.base import Cell, Result, Target
+from tuner.targets.options import ServerOptions
+from tuner.targets.server_cost import candidates, predict_us
+from tuner.targets.server_kernel import (
+    ServerTile,
+    entry_points,
+    installed_version,
+    is_installed,
+    require,
+)
+from tuner.targets.server_search import next_tiles
+from tuner.timing import Run
+from tuner.workload import Batch, Call
+
+# The cost model errs by a few percent, so a smaller predicted gain keeps the server's own tile.
+_TRUSTED_GAIN = 1.04
+
+
+class ServerTarget(Target):
+    """Times a server's installed Triton kernel, and writes the file that the server looks up."""
+
+    server: ClassVar[Server]
+    variable: ClassVar[str]  # the environment variable that names the user's folder
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.options: ServerOptions = job.options.get("server") or ServerOptions()
+        try:
+            self.shape = self.server.served(self.held())
+            self._check()
+            self.file_name = self.server.file_name(self.shape, job.gpu.name)
+            self.shipped = server_files.shipped(self.server.package, self.shape, job.gpu)
+            self.start = self._start_file()
+            if job.mode == "tune":
+                self._written()  # A broken file is reported now, and not after the search.
+        except ValueError as error:
+            raise TunerError(str(error)) from None
+        self.trials = read_trials(job.replay, job, self.shape) if job.replay else {}
+        self.own: dict[int, ServerTile] = {}  # the installed server's choices, once it is asked
+
+    def held(self) -> Shape:
+        """The experts that the server gives its kernel on one rank."""
+        return self.job.shape
+
+    @abstractmethod
+    def rule(self, tokens: int) -> ServerTile:
+        """The tested release's choice when it finds no file."""
+
+    @abstractmethod
+    def wrap(self, call: Call) -> Any:
+        """The server's kernel on a call's weights, as `vllm_kernel.VllmExperts`."""
+
+    def cells(self) -> list[Cell]:
+        sizes: Sequence[int] = self.job.batch_sizes
+        if self.trials and tuple(sizes) == BATCH_SIZES:
+            sizes = list(self.trials)
+        if self.trials and (missing := [size for size in sizes if size not in self.trials]):
+            raise TunerError(
+                f"replay={self.job.replay} has no trials at {missing} tokens: choose batch_sizes "
+                f"from {list(self.trials)}"
+            )
+        return [Cell(tokens) for tokens in sizes]
+
+    def default(self, cell: Cell) -> ServerTile:
+        if (trials := self.trials.get(cell.tokens)) and trials.default:
+            return trials.default
+        if cell.tokens in self.own:
+            return self.own[cell.tokens]
+        if self.shipped:
+            return self._tile(self.shipped, cell)
+        return self.rule(cell.tokens).within_scale(self.shape)
+
+    def propose(self, cell: Cell, times: Mapping[Any, float]) -> Sequence[Any]:
+        tiles = self.trials[cell.tokens].us if self.trials else candidates(self.shape, self.job.gpu)
+        seeds = [self.default(cell), *([self._tile(self.start, cell)] if self.start else [])]
+        seeds.append(self.rule(cell.tokens).within_scale(self.shape))
+        seeds = [
+            t for t in dict.fromkeys(seeds) if t not in times and (not self.trials or t in tiles)
+        ]
+        seeds = seeds[: max(self.max_trials - len(times), 0)]
+        pool = list(dict.fromkeys([*tiles, *times, *seeds]))
+        predicted = predict_us(pool, self.shape, cell.tokens, self.job.gpu)
+        taken = dict.fromkeys(seeds, math.inf) | dict(times)
+        return [*seeds, *next_tiles(pool, predicted, taken, self.max_trials)]
+
+    def ranked(self, cell: Cell) -> Sequence[Any]:
+        tiles = [self.default(cell), *candidates(self.shape, self.job.gpu)]
+        predicted = predict_us(tiles, self.shape, cell.tokens, self.job.gpu)
+        # A shipped file was measured on this GPU, which no prediction is.
+        predicted[0] = 0 if self.shipped else predicted[0] / _TRUSTED_GAIN
+        return list(dict.fromkeys(tiles[i] for i in predicted.argsort(stable=True).tolist()))
+
+    def predicted_us(self, cell: Cell, choice: ServerTile) -> float:
+        return float(predict_us([choice], self.shape, cell.tokens, self.job.gpu))
+
+    def recorded(self) -> Callable[[Cell, Any], float]:
+        return lambda cell, choice: self.trials[cell.tokens].us.get(choice, math.inf)
+
+    def prepared(self) -> "ServerTarget":
+        """Ask the server itself for its file's name and its tiles: a later release may differ."""
+        batch = self.job.workload("meta").batch(1)
+        try:
+            experts = self.wrap(batch.calls[0])
+        except ValueError as error:
+            raise TunerError(str(error)) from None
+        with entry_points(self.server):
+            self.file_name = experts.file_name()
+            for tokens in {*BATCH_SIZES, *self.job.batch_sizes}:
+                entry = experts.own_entry(tokens, self.shape.top_k)
+                self.own[tokens] = ServerTile.from_json(entry).within_scale(self.shape)
+        return self
+
+    def compile(self, batch: Batch, cell: Cell, choice: ServerTile) -> None:
+        if is_installed(self.server):
+            call = batch.calls[0]
+            self.wrap(call).compile(*self.inputs(call), choice, self.job.gpu)
+
+    def bind(self, batch: Batch, cell: Cell, choice: ServerTile) -> Run:
+        calls = [(_wrapped(self, _Weights(call)), self.inputs(call)) for call in batch.calls]
+        return lambda index: calls[index][0](*calls[index][1], choice)
+
+    def inputs(self, call: Call) -> tuple[Any, ...]:
+        """The tokens, ids and gates that the server's kernel gets."""
+        return call.x, *call.routing
+
+    def versions(self) -> dict[str, str]:
+        if self.job.source != "measured":
+            return {}
+        require(self.server)
+        if (padded := self.shape.intermediate_size) != self.job.shape.intermediate_size:
+            raise TunerError(
+                f"{self.server.title} pads this shard to {padded}: measure it with "
+                f"model.intermediate_size={padded * self.job.tp}, which gives the same file"
+            )
+        return {self.server.package: installed_version(self.server)}
+
+    def to_json(self, choice: ServerTile) -> dict[str, Any]:
+        return choice.to_json()
+
+    def path(self) -> Path:
+        return self.job.folder / self.file_name
+
+    def write(self, results: Sequence[Result]) -> None:
+        """A server takes the nearest entry however far it is, so defaults fill the whole range."""
+        entries: dict[int, Any] = {n: self.to_json(self.default(Cell(n))) for n in BATCH_SIZES}
+        entries |= {result.cell.tokens: self.to_json(result.choice) for result in results}
+        tuned = {result.cell.tokens for result in results if result.source != "untuned"}
+        with locked(self.path()):
+            entries |= {n: entry for n, entry in self._written().items() if n not in tuned}
+            body = self.heading() | {str(tokens): entries[tokens] for tokens in sorted(entries)}
+            write_atomically(self.path(), json.dumps(body, indent=4) + "\n")
+
+    def heading(self) -> dict[str, Any]:
+        """What the file holds before its entries."""
+        return {}
+
+    def notes(self) -> list[str]:
+        title, notes = self.server.title, []
+        if self.start:
+            notes.append(f"The search starts from {self.start.path}.")
+        if self.job.source == "predicted" and not is_installed(self.server):
+            notes.append(f"{title} is not installed, so these tiles were not compiled.")
+        if self.job.source == "replayed":
+            notes.append(
+                f"The times are read from {self.job.replay}, as those of {title}'s kernel."
+            )
+        elif self.shipped:
+            kept = ", and no prediction replaces it" * (self.job.source == "predicted")
+            notes.append(f"The default is the file that {title} ships for this shape{kept}.")
+        elif is_installed(self.server):
+            notes.append(
+                f"The default is {title}'s built-in rule: it ships no file for this shape."
+            )
+        else:
+            notes.append(
+                f"The default is the rule of {title} {self.server.tested}. If {title} ships a file "
+                "of this name, prefer that one: it was measured."
+            )
+        return notes
+
+    def _check(self) -> None:
+        job = self.job
+        if tuple(job.passes) != ("forward",):
+            raise ValueError(f"{self.server.title} has no backward pass: drop passes=")
+        if DTYPES[job.format] == "fp8_w8a8" and not job.gpu.has_fp8:
+            raise ValueError(
+                f"{job.gpu.name} has no fp8 units, so {self.server.title} does not run "
+                f"dtype={job.format} on its Triton kernel and reads no file: use target=moe"
+            )
+
+    def _start_file(self) -> ServerFile | None:
+        if self.options.start is None:
+            folder = os.environ.get(self.variable)
+            # Our own output changes as we go, which would make a resumed search take a new turn.
+            if not folder or Path(folder).resolve() == self.job.folder.resolve():
+                return None
+            return server_files.find(folder, self.job.shape, self.job.gpu)
+        start = Path(self.options.start).expanduser()
+        if not start.is_dir():
+            return server_files.read(start)
+        if found := server_files.find(start, self.job.shape, self.job.gpu):
+            return found
+        raise ValueError(f"server.start={start} holds no {self.path().name}: name the file itself")
+
+    def _tile(self, file: ServerFile, cell: Cell) -> ServerTile:
+        return ServerTile.from_json(file.entry(cell.tokens)).within_scale(self.shape)
+
+    def _written(self) -> Mapping[int, Any]:
+        return server_files.read(self.path()).entries if self.path().exists() else {}
+
+
+class _Weights:
+    """A call, as equal to every other that has the same copy of the weights."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    def __hash__(self) -> int:
+        return id(self.call.down)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.call.down is other.call.down
+
+
+@lru_cache(maxsize=32)
+def _wrapped(target: ServerTarget, weights: _Weights) -> Any:
+    """Laying weights out may copy them, so it is done once."""
+    return target.wrap(weights.call)

@@ -1,0 +1,136 @@
+"""`target=sglang`."""
+
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from moe.formats.weight import QuantizedWeight
+from moe.tiles.server_files import version_folder
+from moe.tiles.server_names import DTYPES, SGLANG, with_shared_expert
+from moe.tiles.shape import Shape
+from tuner.errors import TunerError
+from tuner.targets.server import ServerTarget
+from tuner.targets.server_kernel import ServerTile
+from tuner.targets.sglang_kernel import SglangExperts
+from tuner.workload import Call
+
+_KIMI_EXPERTS = 384  # SGLang leaves this model's shared expert apart.
+_SMALL_SHARED_MEMORY = 128 * 1024
+
+
+class SglangTarget(ServerTarget):
+    server = SGLANG
+    variable = "SGLANG_MOE_CONFIG_DIR"
+    preload = ("tuner.targets.sglang_preload",)
+
+    @property
+    def fused(self) -> bool:
+        """Whether the shared expert runs as one more routed expert."""
+        forced = self.options.fused_shared_expert
+        return self._fuses_by_default() if forced is None else forced
+
+    def _fuses_by_default(self) -> bool:
+        job, layer = self.job, self.job.layer
+        if layer.get("shared_intermediate_size") != layer["intermediate_size"]:
+            return False
+        if layer.get("shared_gate"):  # Qwen3-Next
+            return not job.gpu.is_amd
+        return bool(  # DeepSeek-V3 and GLM-4.5
+            layer.get("selection_bias")
+            and layer["num_experts"] != _KIMI_EXPERTS
+            and (job.ep == 1 or job.gpu.is_amd)
+            and job.format != "int4"
+        )
+
+    def held(self) -> Shape:
+        return with_shared_expert(self.job.shape) if self.fused else self.job.shape
+
+    def rule(self, tokens: int) -> ServerTile:
+        shape, gpu = self.shape, self.job.gpu
+        few, stages = tokens <= shape.num_experts, 2 if gpu.is_amd else 3
+        if shape.format == "fp8":
+            return ServerTile(64, *shape.up_block, 32, 4, stages)
+        if DTYPES[shape.format] != "fp8_w8a8":
+            return (
+                ServerTile(16, 32, 64, 1, 4, stages)
+                if few
+                else ServerTile(64, 64, 32, 8, 4, stages)
+            )
+        if not gpu.is_amd and gpu.shared_memory < _SMALL_SHARED_MEMORY:
+            return ServerTile(32, 64, 256, 1, 4, 4) if few else ServerTile(64, 128, 256, 64, 4, 2)
+        deep = 2 if gpu.is_amd else 4
+        return (
+            ServerTile(64, 128, 128, 1, 4, deep) if few else ServerTile(128, 256, 128, 32, 8, deep)
+        )
+
+    def wrap(self, call: Call) -> SglangExperts:
+        parts = [call.gate_up, call.down, call.experts.gate_up.bias, call.experts.down.bias]
+        if self.fused:
+            parts = [None if part is None else _with_one_more(part) for part in parts]
+        gate_up, down, *biases = parts
+        total = self.shape.total_experts
+        return SglangExperts(gate_up, down, self.job.activation, total, call.x.dtype, tuple(biases))
+
+    def inputs(self, call: Call) -> tuple[Any, ...]:
+        """SGLang's router gives -1 for another rank's expert.
+
+        A fused shared expert gets a gate of 0: that is the same work, and the reference's output.
+        """
+        (ids, gates), local = call.routing, self.job.shape.num_experts
+        ids = ids.where(ids < local, -1)
+        if self.fused:
+            ids = torch.nn.functional.pad(ids, (0, 1), value=local)
+            gates = torch.nn.functional.pad(gates, (0, 1))
+        return call.x, ids, gates
+
+    def path(self) -> Path:
+        version = self.options.triton_version or triton.__version__
+        # Any other folder name makes SGLang's look-up raise.
+        if not (release := re.match(r"\d+\.\d+\.\d+", version)):
+            raise TunerError(f"server.triton_version={version}: give a release such as 3.8.0")
+        return self.job.folder / version_folder(release[0]) / super().path().name
+
+    def closing_lines(self) -> list[str]:
+        job = self.job
+        flags = f"--tp-size {job.tp * job.ep}" + f" --ep-size {job.ep}" * (job.ep > 1)
+        flags += " --moe-runner-backend triton"
+        flags += " --disable-shared-experts-fusion" * (self._fuses_by_default() and not self.fused)
+        return [
+            f"export {self.variable}={shlex.quote(str(job.folder.resolve()))}",
+            f"python -m sglang.launch_server --model-path MODEL {flags}",
+        ]
+
+    def notes(self) -> list[str]:
+        notes = [
+            *super().notes(),
+            "target=sglang has not been run on a GPU by this project; SGLang's loader has been "
+            "checked to read its files.",
+            f"{self.variable} hides all the files that SGLang ships.",
+        ]
+        if self.fused:
+            notes.append(
+                f"E={self.shape.num_experts} counts the shared expert, which SGLang fuses. If its "
+                "log asks for one fewer, pass server.fused_shared_expert=false."
+            )
+        if self.shipped and self.shipped.down:
+            notes.append(
+                "SGLang also ships a _down file for this shape. The default here leaves it out, so "
+                "compare the two in the server."
+            )
+        return notes
+
+
+def _with_one_more(weight: Any) -> Any:
+    """The weights with a copy of the first expert after the last."""
+    if not isinstance(weight, QuantizedWeight):
+        return torch.cat([weight, weight[:1]])
+    matrices = {name: tensor for name, tensor in weight.tensors().items() if tensor.dim() == 3}
+    return replace(weight, **{name: _with_one_more(tensor) for name, tensor in matrices.items()})
+
+
+TARGET = SglangTarget

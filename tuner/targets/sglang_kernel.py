@@ -1,0 +1,172 @@
+"""The installed SGLang's Triton path: running it, and compiling it with no GPU."""
+
+import os
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from moe.kernels.launch import cdiv
+from moe.tiles.gpu import Gpu
+from moe.tiles.server_names import DTYPES, SGLANG
+from tuner.targets.server_kernel import (
+    Biases,
+    ServerTile,
+    ServerWeights,
+    Weight,
+    entry_points,
+    import_from,
+    meta_quantize,
+)
+
+_RUNNER = "srt.layers.moe.moe_runner"
+_ACTIVATIONS: dict[str, dict[str, Any]] = {
+    "swiglu": {"activation": "silu"},
+    "geglu": {"activation": "gelu"},
+    "relu2": {"activation": "relu2", "is_gated": False},
+    "swiglu_clamped": {"activation": "silu", "gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0},
+}
+
+
+@cache
+def load() -> SimpleNamespace:
+    """SGLang's modules, set up as if a server had started with its default arguments."""
+    modules = SimpleNamespace(
+        runner=import_from(SGLANG, _RUNNER, "MoeRunnerConfig"),
+        package=import_from(SGLANG, f"{_RUNNER}.triton_utils", "override_config", "fused_experts"),
+        kernels=import_from(
+            SGLANG, "kernels.ops.moe.fused_moe_triton_kernels", "invoke_fused_moe_kernel"
+        ),
+    )
+    with entry_points(SGLANG):
+        import_from(SGLANG, "srt.runtime_context").get_context().override_server_args().install()
+    return modules
+
+
+class SglangExperts:
+    """One rank's experts."""
+
+    def __init__(
+        self,
+        gate_up: Weight,
+        down: Weight,
+        activation: str,
+        total_experts: int,
+        dtype: torch.dtype = torch.bfloat16,
+        biases: Biases = (None, None),
+    ) -> None:
+        self.weights = ServerWeights(SGLANG, gate_up, down, activation, dtype, biases)
+        self.sglang, format = load(), self.weights.shape.format
+        self._switches = {
+            "use_fp8_w8a8": DTYPES[format] == "fp8_w8a8",
+            "use_int8_w8a8": False,
+            "use_int8_w8a16": format == "int8",
+            "use_int4_w4a16": format == "int4",
+            "per_channel_quant": format == "fp8_channel",
+        }
+        with entry_points(SGLANG):
+            # In place, as a server runs it. The other way asks for a process group.
+            self._config = self.sglang.runner.MoeRunnerConfig(
+                num_experts=total_experts,
+                num_local_experts=self.weights.shape.num_experts,
+                inplace=True,
+                **_ACTIVATIONS[activation],
+            )
+
+    def __call__(self, x: Tensor, ids: Tensor, gates: Tensor, tile: ServerTile) -> Tensor:
+        """[T, H] -> [T, H]. An id of -1 is another rank's expert."""
+        weights, package = self.weights, self.sglang.package
+        with package.override_config(tile.to_json()):
+            return package.fused_experts(
+                x.clone(),
+                *weights.values,
+                (gates, ids, None),
+                self._config,
+                *weights.biases,
+                w1_scale=weights.scales[0],
+                w2_scale=weights.scales[1],
+                a1_scale=weights.input_scales[0],
+                a2_scale=weights.input_scales[1],
+                block_shape=weights.blocks[0],
+                w2_block_shape=None
+                if weights.blocks[0] == weights.blocks[1]
+                else weights.blocks[1],
+                **self._switches,
+            )
+
+    def file_name(self) -> str:
+        """The name that SGLang itself asks for, on the GPU present."""
+        (experts, _, size), format = self.weights.values[1].shape, self.weights.shape.format
+        return self.sglang.package.get_config_file_name(
+            experts, size, DTYPES[format] or None, self.weights.blocks[0], format == "fp8_channel"
+        )
+
+    def own_entry(self, tokens: int, top_k: int) -> dict[str, Any]:
+        """What SGLang runs with no folder of the user's: its shipped file, or else its rule."""
+        weights, format = self.weights, self.weights.shape.format
+        with patch.dict(os.environ):
+            os.environ.pop("SGLANG_MOE_CONFIG_DIR", None)
+            return self.sglang.package.try_get_optimal_moe_config(
+                *(weight.shape for weight in weights.values),
+                top_k,
+                DTYPES[format] or None,
+                tokens,
+                block_shape=weights.blocks[0],
+                per_channel_quant=format == "fp8_channel",
+            )
+
+    def compile(self, x: Tensor, ids: Tensor, gates: Tensor, tile: ServerTile, gpu: Gpu) -> None:
+        """Launch both GEMMs on meta tensors, as on `gpu`, without touching any device."""
+
+        def by_group(x: Tensor, depth: int) -> Any:
+            return meta_quantize(x, gpu.fp8_dtype, depth, True)
+
+        stand_ins = {
+            "per_token_group_quant_fp8": by_group,
+            "sglang_per_token_group_quant_fp8": by_group,
+            "scaled_fp8_quant": lambda x, _, use_per_token_if_dynamic: meta_quantize(
+                x, gpu.fp8_dtype, 0, use_per_token_if_dynamic
+            ),
+            "should_enable_swap_ab": lambda m, n: gpu.capability == 90 and m < 64 <= n,
+            "is_arch_support_pdl": lambda: gpu.has_dependent_launch,
+        }
+        hidden = x.new_empty(ids.numel(), self.weights.shape.intermediate_size)
+        with entry_points(SGLANG), patch.multiple(self.sglang.kernels, **stand_ins):
+            self._launch(0, x, ids, gates, tile)
+            self._launch(1, hidden, ids, gates, tile)
+
+    def _launch(self, gemm: int, x: Tensor, ids: Tensor, gates: Tensor, tile: ServerTile) -> None:
+        weights, (tokens, top_k) = self.weights, ids.shape
+        values, block, entry = weights.values[gemm], weights.blocks[gemm], tile.to_json()
+        if weights.shape.format == "fp8":
+            entry["BLOCK_SIZE_K"] = min(tile.block_k, block[1])
+        descriptor = entry.pop("USE_TMA", False) and gemm == 0
+        # The sort's length, since Triton specialises on whether 16 divides it.
+        rows = ids.numel() + min(ids.numel(), len(values) + 1) * (tile.block_m - 1)
+        order = ids.new_empty(4 * cdiv(rows, 4))
+        self.sglang.kernels.invoke_fused_moe_kernel(
+            x,
+            values,
+            weights.biases[gemm],
+            x.new_empty(tokens, top_k, values.shape[1]),
+            None,
+            weights.scales[gemm],
+            None,
+            gates,
+            ids,
+            order,
+            ids.new_empty(cdiv(rows, tile.block_m)),
+            ids.new_empty(1),
+            gemm == 1,
+            1 if gemm else top_k,
+            entry,
+            tl.bfloat16 if x.dtype == torch.bfloat16 else tl.float16,
+            block_shape=block,
+            b_use_tma=descriptor,
+            router_topk=top_k if gemm else 1,
+            **self._switches,
+        )
