@@ -39,6 +39,7 @@ class Format:
     load: Any  # device function: unscaled values, for the vector kernels
     step: Any  # device function: one step of the main loop, on unquantised activations
     fp8_step: Any = None  # the same on fp8 activations, if the format has such a path
+    widen: Any = None  # device function: stored values to 16-bit floats, for `scaled`'s steps
     block: Extent | None = None  # what `quantize` gives by default
     scaling: Scaling | None = None
     # (one expert's weight [rows, depth], **options) -> its tensors, by `Projection`'s field names

@@ -9,21 +9,21 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import Extent, Format, Scaling, block_size, spread
+from moe.formats.bits import widen_floats
 from moe.formats.operands import (
     Block,
     Matrix,
     Rows,
     load_activations,
     load_scales,
-    load_values,
     load_weights,
     per_column,
     per_row,
     product,
     weight_rows,
-    widening_step,
 )
 from moe.formats.packing import magnitudes
+from moe.formats.scaled import load_widened, widening_step
 
 DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 BLOCK = 128
@@ -48,6 +48,27 @@ def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
 
 
 @triton.jit
+def widen_fp8(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexpr) -> tl.tensor:
+    if tl.float16 == DTYPE and stored.dtype == tl.float8e4nv:  # The one fast conversion.
+        weights = stored.to(DTYPE)
+    else:
+        weights = widen_floats(stored, 8, 3, 8 if w.fnuz else 7, DTYPE, w.ptx)
+    return weights
+
+
+@triton.jit
+def unscaled_step(
+    acc: tl.tensor, a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """`fp8_step` for scales that cover whole rows."""
+    activations = load_activations(a, w, block, k, TILE)
+    weights = load_weights(w, block, k, TILE)
+    if weights.dtype.is_int():  # e4m3fn on a GPU with e4m3fnuz, where its -0 would be NaN.
+        weights = tl.where(weights == -128, 0, weights).to(activations.dtype, bitcast=True)
+    return product(activations, weights, acc, TILE)
+
+
+@triton.jit
 def _fp8_step(
     acc: tl.tensor, a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
@@ -55,9 +76,7 @@ def _fp8_step(
     groups = (w.depth + a.group - 1) // a.group
     row_scales = a.scales + block.sources.to(tl.int64) * groups
     row_scales = tl.load(row_scales + k // a.group, block.present, 0.0)
-    partial = product(
-        load_activations(a, w, block, k, TILE), load_weights(w, block, k, TILE), None, TILE
-    )
+    partial = unscaled_step(None, a, w, block, k, TILE)
     if w.parts == 1 and TILE.block_n <= w.block_rows:
         scales = per_row(row_scales * load_scales(w, block.expert, block.column, k, True), TILE)
     else:
@@ -71,9 +90,10 @@ FP8 = Format(
     "fp8",
     8,
     DTYPES,
-    load_values,
+    load_widened,
     widening_step,
     fp8_step=_fp8_step,
+    widen=widen_fp8,
     block=(BLOCK, BLOCK),
     scaling=Scaling(_block, "[E, rows / 128, depth / 128] rounded up, or a finer power of two"),
     quantize=_quantize,

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from moe.formats.base import Extent, Format, Scaling
-from moe.formats.fp8 import DTYPES, quantize_blocks
-from moe.formats.operands import load_values, widening_step
+from moe.formats.fp8 import DTYPES, quantize_blocks, unscaled_step, widen_fp8
+from moe.formats.scaled import load_widened, widening_step
 
 
 def _quantize(weight: Tensor) -> dict[str, Tensor]:
@@ -19,8 +19,10 @@ FP8_CHANNEL = Format(
     "fp8_channel",
     8,
     DTYPES,
-    load_values,
+    load_widened,
     widening_step,
+    fp8_step=unscaled_step,
+    widen=widen_fp8,
     block=(1, 0),
     scaling=Scaling(_block, "[E, rows, 1]"),
     quantize=_quantize,

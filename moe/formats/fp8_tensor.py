@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from moe.formats.base import Extent, Format, Scaling
-from moe.formats.fp8 import DTYPES, quantize_blocks
-from moe.formats.operands import load_values, widening_step
+from moe.formats.fp8 import DTYPES, quantize_blocks, unscaled_step, widen_fp8
+from moe.formats.scaled import load_widened, widening_step
 
 
 def _quantize(
@@ -37,8 +37,10 @@ FP8_TENSOR = Format(
     "fp8_tensor",
     8,
     DTYPES,
-    load_values,
+    load_widened,
     widening_step,
+    fp8_step=unscaled_step,
+    widen=widen_fp8,
     block=(0, 0),
     scaling=Scaling(
         _block, "[E, 1, 1], or [E, 2, 1] for two halves of the rows", optional=("input_scale",)

@@ -1,10 +1,13 @@
 """Weight-only int4: (code - zero point) * scale, with one of each for each group of a row."""
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import FLOATS, Extent, Format, Scaling, spread
-from moe.formats.operands import load_values, widening_step
+from moe.formats.bits import constant, integer_fill, place_bits
+from moe.formats.operands import Matrix
 from moe.formats.packing import (
     extremes,
     group_block,
@@ -12,10 +15,12 @@ from moe.formats.packing import (
     row_groups,
     unpack_nibbles,
 )
+from moe.formats.scaled import by_group, load_widened, widening_step
 
 GROUP = 128
 LARGEST = 15
 SYMMETRIC_ZERO = 8
+_SYMMETRIC_ZERO = tl.constexpr(SYMMETRIC_ZERO)
 
 
 def _quantize(
@@ -44,12 +49,26 @@ def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
     return None if block == (1, 1) else block  # Both codes of a byte share their scale.
 
 
+@triton.jit
+def _widen(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexpr) -> tl.tensor:
+    """Codes and zero points both sit on a power of two, which their difference drops."""
+    FILL: tl.constexpr = integer_fill(DTYPE)
+    codes = place_bits(stored, 4, 0, 0xF, FILL, DTYPE, w.ptx)
+    if zeros is None:
+        weights = codes - constant(2.0**DTYPE.fp_mantissa_width + _SYMMETRIC_ZERO, DTYPE)
+    else:
+        offsets = (zeros.to(tl.int16) + FILL).to(DTYPE, bitcast=True)
+        weights = (by_group(codes, zeros) - offsets[:, :, None]).reshape(codes.shape)
+    return weights
+
+
 INT4 = Format(
     "int4",
     4,
     (torch.uint8,),
-    load_values,
+    load_widened,
     widening_step,
+    widen=_widen,
     block=(1, GROUP),
     scaling=Scaling(
         _block, "[E, rows, depth / group] for a power of two, or [E, rows, 1]", FLOATS, ("zeros",)

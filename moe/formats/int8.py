@@ -1,11 +1,15 @@
 """Weight-only symmetric int8, with a scale for each row or for each group of a row."""
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import FLOATS, Format, Scaling, spread
-from moe.formats.operands import load_values, widening_step
+from moe.formats.bits import integer_fill, place_bits
+from moe.formats.operands import Matrix
 from moe.formats.packing import group_block, magnitudes, row_groups
+from moe.formats.scaled import load_widened, widening_step
 
 LARGEST = 127
 
@@ -17,12 +21,21 @@ def _quantize(weight: Tensor, group_size: int = 0) -> dict[str, Tensor]:
     return {"values": values.to(torch.int8), "scales": scales}
 
 
+@triton.jit
+def _widen(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexpr) -> tl.tensor:
+    """The low seven bits, less 128 if the sign bit is set: bf16 cannot hold all eight at once."""
+    FILL: tl.constexpr = integer_fill(DTYPE)
+    low = place_bits(stored, 8, 0, 0x7F, FILL, DTYPE, w.ptx)
+    return low - place_bits(stored, 8, 0, 0x80, FILL, DTYPE, w.ptx)
+
+
 INT8 = Format(
     "int8",
     8,
     (torch.int8,),
-    load_values,
+    load_widened,
     widening_step,
+    widen=_widen,
     block=(1, 0),
     scaling=Scaling(
         row_groups, "[E, rows, 1], or [E, rows, depth / group] for a power of two", FLOATS

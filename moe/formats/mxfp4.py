@@ -5,11 +5,15 @@ repeats the scales onto a finer one.
 """
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import Extent, Format, Scaling, block_size, spread
-from moe.formats.operands import load_values, widening_step
+from moe.formats.bits import widen_floats
+from moe.formats.operands import Matrix
 from moe.formats.packing import magnitudes, pack_nibbles, unpack_nibbles
+from moe.formats.scaled import load_widened, widening_step
 
 GROUP = 32
 BIAS = 127
@@ -36,12 +40,18 @@ def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
     return (1, group) if down == rows and group > 1 else None
 
 
+@triton.jit
+def _widen(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexpr) -> tl.tensor:
+    return widen_floats(stored, 4, 1, 1, DTYPE, w.ptx)
+
+
 MXFP4 = Format(
     "mxfp4",
     4,
     (torch.uint8,),
-    load_values,
+    load_widened,
     widening_step,
+    widen=_widen,
     block=(1, GROUP),
     scaling=Scaling(
         _block, "[E, rows, depth / 32] rounded up, or a finer power of two", (torch.uint8,)

@@ -4,6 +4,7 @@ A format supplies these device functions:
 
     load(w, expert, rows, present, k, TILE) -> unscaled values [len(rows), TILE.block_k]
     step(acc, a, w, block, k, TILE) -> acc plus the product over depth k .. k + TILE.block_k
+    widen(stored, zeros, w, DTYPE) -> a quantised format's unscaled values, exact in a 16-bit DTYPE
 
 `acc` is [block_m, block_n], or its transpose under `TILE.swap`.
 
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+
+_ONE = tl.constexpr(1)
 
 
 class Rows(NamedTuple):
@@ -40,11 +43,19 @@ class Matrix(NamedTuple):
     parts: Any  # 2: a tile takes half its rows from the gate part and half from the up part
     transposed: Any  # stored as [E, depth, columns]
     block_rows: Any  # under one scale
-    block_depth: Any
+    block_depth: Any  # 0: the whole row
     even_columns: Any  # the tile divides `columns`, so that no mask is needed
     even_depth: Any
     load: Any
     step: Any
+    # Only a step that widens sets these, and the last three are constants.
+    widen: Any = None
+    zeros: Any = None  # laid out as the scales
+    stored_depth: Any = None  # elements a row; `depth / packing` would hide what divides it
+    groups: Any = None  # scales across a row
+    packing: Any = _ONE  # weights in an element of `data`
+    fnuz: Any = None  # fp8 is AMD's variant; `data` holds bytes where the GPU lacks the type
+    ptx: Any = None  # the GPU is NVIDIA's
 
 
 class Block(NamedTuple):
@@ -87,15 +98,15 @@ def load_values(
     k: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """`load` for formats that store one weight an element."""
-    depths = tl.arange(0, TILE.block_k)[None, :]
+    """The stored elements [len(rows), block_k / w.packing]: `load` for plain formats."""
+    depths = tl.arange(0, TILE.block_k // w.packing)[None, :]
     mask = present[:, None]
     if not w.even_depth:
-        mask = mask & (depths < w.depth - k)
+        mask = mask & (depths < (w.depth if w.packing == 1 else w.stored_depth) - k // w.packing)
     first = w.data + expert.to(tl.int64) * w.stride_expert
     first += rows[:, None].to(tl.int64) * w.stride_row + depths.to(tl.int64) * w.stride_depth
     return tl.load(
-        first + tl.cast(k, tl.int64) * w.stride_depth,
+        first + tl.cast(k // w.packing, tl.int64) * w.stride_depth,
         mask,
         0.0,
         cache_modifier=TILE.cache_modifier,
@@ -104,28 +115,43 @@ def load_values(
 
 
 @triton.jit
+def scale_value(stored: tl.tensor) -> tl.tensor:
+    """A scale in fp32. One stored as a byte is an fp32 exponent."""
+    if stored.dtype.is_int():
+        value = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        value = stored.to(tl.float32)
+    return value
+
+
+@triton.jit
 def load_scales(
     w: Matrix, expert: tl.tensor, rows: tl.tensor, depths: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
     """The scale of the weight at each (row, depth); the arguments broadcast."""
     down = (w.parts * w.columns + w.block_rows - 1) // w.block_rows
-    across = (w.depth + w.block_depth - 1) // w.block_depth
-    first = w.scales + (expert.to(tl.int64) * down + rows // w.block_rows) * across
-    return tl.load(first + depths // w.block_depth, mask, 0.0)
+    if w.block_depth == 0:
+        pointers = w.scales + (expert.to(tl.int64) * down + rows // w.block_rows)
+    else:
+        across = (w.depth + w.block_depth - 1) // w.block_depth
+        first = w.scales + (expert.to(tl.int64) * down + rows // w.block_rows) * across
+        pointers = first + depths // w.block_depth
+    return scale_value(tl.load(pointers, mask, 0.0))
 
 
 @triton.jit
 def load_weights(w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """The block's unscaled weights [block_n, block_k]."""
+    """The block's stored weights [block_n, block_k / w.packing]."""
+    DEPTH: tl.constexpr = TILE.block_k // w.packing
     if block.w_descriptor is None:
         rows, present = weight_rows(w, block.column, TILE)
-        values = w.load(w, block.expert, rows, present, k, TILE)
+        values = load_values(w, block.expert, rows, present, k, TILE)
     elif w.transposed:
-        values = block.w_descriptor.load([block.expert, k, block.column])
-        values = values.reshape(TILE.block_k, TILE.block_n).T
+        values = block.w_descriptor.load([block.expert, k // w.packing, block.column])
+        values = values.reshape(DEPTH, TILE.block_n).T
     else:
-        values = block.w_descriptor.load([block.expert * w.parts, block.column, k])
-        values = values.reshape(TILE.block_n, TILE.block_k)
+        values = block.w_descriptor.load([block.expert * w.parts, block.column, k // w.packing])
+        values = values.reshape(TILE.block_n, DEPTH)
     return values
 
 
@@ -168,23 +194,3 @@ def per_row(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def per_column(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     return tl.expand_dims(values, 1 if TILE.swap else 0)
-
-
-@triton.jit
-def widening_step(
-    acc: tl.tensor, a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
-) -> tl.tensor:
-    """`step` for scaled weights, converted in registers to the activations' type."""
-    rows, present = weight_rows(w, block.column, TILE)
-    activations = load_activations(a, w, block, k, TILE)
-    weights = load_weights(w, block, k, TILE)
-    if TILE.block_k <= w.block_depth:
-        scales = load_scales(w, block.expert, rows, k, present)
-        partial = product(activations, weights.to(activations.dtype), None, TILE)
-        acc += partial * per_column(scales, TILE)
-    else:
-        depths = k + tl.arange(0, TILE.block_k)[None, :]
-        mask = present[:, None] & (depths < w.depth)
-        weights = weights.to(tl.float32) * load_scales(w, block.expert, rows[:, None], depths, mask)
-        acc = product(activations, weights.to(activations.dtype), acc, TILE)
-    return acc

@@ -12,6 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe.formats.operands import Block, Matrix, Rows, weight_rows
+from moe.formats.scaled import scale_outputs
 from moe.kernels.launch import await_inputs, cdiv, constants, launch
 from moe.kernels.sort import Plan, most_blocks
 from moe.tiles.gpu import Gpu
@@ -100,6 +101,7 @@ def _compute(a: Rows, w: Matrix, block: Block, epilogue: tl.tuple, TILE: tl.cons
         acc = tl.zeros([TILE.block_m, TILE.block_n], tl.float32)
     for k in range(0, w.depth, TILE.block_k):
         acc = w.step(acc, a, w, block, k, TILE)
+    acc = scale_outputs(acc, a, w, block, TILE)
     if TILE.swap:
         acc = acc.T
     rows, present = weight_rows(w, block.column, TILE)
@@ -204,10 +206,9 @@ def _weight_descriptor(w: Matrix, tile: Tile) -> TensorDescriptor | None:
     (experts, rows, depth), parts = stored.shape, w.parts.value
     if w.transposed.value and parts == 2:
         return None
-    block = (
-        [1, tile.block_k, tile.block_n]
-        if w.transposed.value
-        else [parts, tile.block_n // parts, tile.block_k]
-    )
+    step = tile.block_k // w.packing.value
+    if step * stored.element_size() < 16:
+        return None
+    block = [1, step, tile.block_n] if w.transposed.value else [parts, tile.block_n // parts, step]
     shape = [experts * parts, rows // parts, depth]
     return TensorDescriptor(stored, shape, [rows // parts * depth, depth, 1], block)

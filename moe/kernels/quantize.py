@@ -6,27 +6,34 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.operands import Rows
-from moe.kernels.launch import await_inputs, cdiv, launch
+from moe.kernels.launch import await_inputs, cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
+WHOLE_ROW = -1  # as a group: one scale for each row
 _ELEMENTS = 2048  # a program
+
+
+@triton.constexpr_function
+def _largest(dtype: tl.dtype) -> float:
+    return 448.0 if dtype == tl.float8e4nv else 240.0
 
 
 @triton.jit
 def to_fp8(values: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Quantise each row of fp32 `values`; return the fp8 values and the rows' scales."""
-    LARGEST: tl.constexpr = 448.0 if tl.float8e4nv == DTYPE else 240.0
-    scales = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) * (1.0 / LARGEST)
+    scales = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) * (1.0 / _largest(DTYPE))
     return (values * (1.0 / scales)[:, None]).to(DTYPE), scales
 
 
 @triton.jit(do_not_specialize=["count"])
 def _quantize_kernel(
     source,
+    static_scale,
     out: Rows,
     count: int,
     DEPTH: tl.constexpr,
     GROUPS: tl.constexpr,
+    STATIC_FACTOR: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
@@ -38,7 +45,12 @@ def _quantize_kernel(
     if DEPTH % out.group != 0:
         mask = mask & (depths < DEPTH)
     values = tl.load(source + offsets, mask, 0.0).to(tl.float32)
-    values, scales = to_fp8(values, out.data.dtype.element_ty)
+    DTYPE: tl.constexpr = out.data.dtype.element_ty
+    if static_scale is None:
+        values, scales = to_fp8(values, DTYPE)
+    else:
+        scales = tl.load(static_scale) * STATIC_FACTOR
+        values = tl.clamp(values * (1.0 / scales), -_largest(DTYPE), _largest(DTYPE)).to(DTYPE)
     tl.store(out.data + offsets, values, mask)
     tl.store(out.scales + groups, scales, groups < count)
 
@@ -49,9 +61,21 @@ def fp8_rows(values: Tensor, group: int) -> Rows:
     return Rows(values, scales, tl.constexpr(group))
 
 
-def quantize_rows(source: Tensor, group: int, dtype: torch.dtype, gpu: Gpu) -> Rows:
+def quantize_rows(
+    source: Tensor,
+    group: int,
+    dtype: torch.dtype,
+    gpu: Gpu,
+    static_scale: Tensor | None = None,
+    static_factor: int = 1,
+) -> Rows:
+    """Scales are measured, unless `static_scale` times `static_factor` stands in for them all."""
+    if group == WHOLE_ROW:
+        group = power_of_two(source.shape[1])
     out = fp8_rows(torch.empty_like(source, dtype=dtype), group)
-    count, groups = out.scales.numel(), _ELEMENTS // group
-    args = (source, out, count, source.shape[1], groups)
-    launch(_quantize_kernel, (cdiv(count, groups),), gpu, *args)
+    count, groups = out.scales.numel(), cdiv(_ELEMENTS, group)
+    args = (source, static_scale, out, count, source.shape[1], groups, static_factor)
+    launch(
+        _quantize_kernel, (cdiv(count, groups),), gpu, *args, num_warps=4 if group <= 4096 else 16
+    )
     return out

@@ -35,11 +35,13 @@ def _partial_sums(
         values = tl.load(vector + depths, depths < w.depth, 0.0)
         products = weights.to(tl.float32) * values.to(tl.float32)[None, :]
         sums = tl.sum(products.reshape(TILE.block_n, CHUNKS, CHUNK), 2)
-        if w.scales is not None:
+        if w.block_depth > 0:
             starts = k + tl.arange(0, CHUNKS)[None, :] * CHUNK
             mask = present[:, None] & (starts < w.depth)
             sums *= load_scales(w, expert, rows[:, None], starts, mask)
         total += sums
+    if w.scales is not None and w.block_depth == 0:
+        total *= load_scales(w, expert, rows, 0, present)[:, None]
     return total
 
 

@@ -1,0 +1,95 @@
+"""Turns 4- and 8-bit codes into 16-bit floats by moving bits.
+
+A GPU's conversion instructions run at an eighth of its arithmetic rate or less, too slowly to keep
+up with memory, and some GPUs have none for fp8.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def placing_ptx(bits: int, shift: int, mask: int, fill: int) -> str:
+    """`place_bits` on the four bytes of the last operand, with two results in each other one."""
+    if bits == 8:  # A selector of 8 or more repeats its byte's sign.
+        first, pairs = "", [("$2, $2", 0x9180), ("$2, $2", 0xB3A2)]
+    elif mask < 16 and shift == 0:  # No sign is kept, so the codes stay at the bottom of a byte.
+        first = "shr.u32 moved, $4, 4;"
+        pairs = [("$4, moved", 0x4400 + 0x1111 * byte) for byte in range(4)]
+    else:
+        first, shift = "shl.b32 moved, $4, 4;", shift - 4
+        pairs = [("moved, $4", 0xC480 + 0x1111 * byte) for byte in range(4)]
+    lines = [".reg .b32 moved, pair<4>;", first]
+    for index in range(len(pairs)):  # Triton 3.6 cannot hash a loop over nested targets.
+        sources, selector = pairs[index]
+        pair = f"pair{index}"
+        lines += [
+            f"prmt.b32 {pair}, {sources}, {selector:#x};",
+            f"shl.b32 {pair}, {pair}, {shift};",
+            f"lop3.b32 {pair}, {pair}, {mask * 0x10001:#x}, {fill * 0x10001:#x}, 0xea;",
+        ]
+    # Last, since a result may share its register with the input.
+    lines += [f"mov.b32 ${index}, pair{index};" for index in range(len(pairs))]
+    return "{" + "\n".join(lines) + "}"
+
+
+@triton.jit
+def place_bits(
+    stored: tl.tensor,
+    BITS: tl.constexpr,
+    SHIFT: tl.constexpr,
+    MASK: tl.constexpr,
+    FILL: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """The floats whose bits are `code << SHIFT & MASK | FILL`, for each sign-extended code.
+
+    Bytes [n, depth * BITS / 8] give [n, depth]. MASK must clear the bits below SHIFT, and 4-bit
+    codes need a SHIFT of 4 or more unless MASK keeps only the code.
+    """
+    stored = stored.to(tl.int8, bitcast=True)
+    if PTX:
+        ASM: tl.constexpr = placing_ptx(BITS, SHIFT, MASK, FILL)
+        if BITS == 8:
+            placed = tl.inline_asm_elementwise(ASM, "=r,=r,r", [stored], tl.int16, True, 4)
+        else:
+            pairs = tl.inline_asm_elementwise(ASM, "=r,=r,=r,=r,r", [stored], tl.int32, True, 4)
+            placed = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    else:
+        codes = stored.to(tl.int32)
+        if BITS == 4:
+            codes = tl.interleave(codes << 28 >> 28, codes >> 4)
+        placed = (codes << SHIFT & MASK | FILL).to(tl.int16)
+    return placed.to(DTYPE, bitcast=True)
+
+
+@triton.constexpr_function
+def integer_fill(dtype: tl.dtype) -> int:
+    """The bits of the power of two from which on `dtype` counts in ones: 128 or 1024."""
+    return (dtype.exponent_bias + dtype.fp_mantissa_width) << dtype.fp_mantissa_width
+
+
+@triton.jit
+def constant(VALUE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """By way of fp32, since the interpreter has no bf16 constants."""
+    return tl.full([], VALUE, tl.float32).to(DTYPE)
+
+
+@triton.jit
+def widen_floats(
+    stored: tl.tensor,
+    BITS: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    BIAS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """Small floats as DTYPE, exactly: subnormals stay subnormal until the bias is corrected.
+
+    The codes for NaN come out as numbers.
+    """
+    SHIFT: tl.constexpr = DTYPE.fp_mantissa_width - MANTISSA
+    MASK: tl.constexpr = 0x8000 | ((1 << (BITS - 1)) - 1) << SHIFT
+    correction = constant(2.0 ** (DTYPE.exponent_bias - BIAS), DTYPE)
+    return place_bits(stored, BITS, SHIFT, MASK, 0, DTYPE, PTX) * correction
