@@ -1,0 +1,78 @@
+"""The results as Markdown, which is also what the console shows."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Result = Mapping[str, Any]  # as in the JSON file
+
+_TITLES = {"default": "transformers", "untuned": "moe, untuned", "tuned": "moe, tuned"}
+_RATES = {
+    "requests_per_s": "Requests/s",
+    "output_tokens_per_s": "Output tokens/s",
+    "total_tokens_per_s": "Total tokens/s",
+}
+_LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "itl_ms": "ITL"}
+_STATISTICS = {"mean": "mean", "median": "median", "p99": "P99"}
+_DECODING = {
+    "graphs": "from a CUDA graph",
+    "inductor": "under torch.compile (reduce-overhead)",
+    "none": "eagerly",
+}
+
+
+def document(record: Mapping[str, Any]) -> str:
+    concurrencies = dict.fromkeys(result["concurrency"] for result in record["results"])
+    tables = (table(record["results"], concurrency) for concurrency in concurrencies)
+    return "\n\n".join([heading(record), *tables]) + "\n"
+
+
+def heading(record: Mapping[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
+    weights = f"the weights of {record['weights']}" if record["weights"] else "random weights"
+    lines = [
+        f"# Serving {record['model']} on {record['device']}",
+        "",
+        f"- Command: `{record['command']}`",
+        f"- {record['layers']} layers in {record['dtype']} with {weights}; {versions}",
+        f"- {record['input_len']} tokens in and {record['output_len']} out, {record['rounds']} "
+        f"timed batches; every contender decodes {_DECODING[record['compile']]}",
+        *(f"- {note}" for note in record["notes"]),
+    ]
+    return "\n".join(lines)
+
+
+def table(results: list[Result], concurrency: int) -> str:
+    columns = [result for result in results if result["concurrency"] == concurrency]
+
+    def row(title: str, cell: Callable[[Result], str]) -> list[str]:
+        return [title, *(result.get("error") or cell(result) for result in columns)]
+
+    def figures(title: str, key: str, statistic: str | None = None) -> list[str]:
+        return row(title, lambda r: f"{r[key][statistic] if statistic else r[key]:.2f}")
+
+    rows = [[f"Concurrency {concurrency}", *(_TITLES[r["contender"]] for r in columns)]]
+    rows += [figures(title, key) for key, title in _RATES.items()]
+    for key, title in _LATENCIES.items():
+        rows += [figures(f"{title} {name}, ms", key, s) for s, name in _STATISTICS.items()]
+    if any("speed_up" in result for result in columns):
+        rows.append(row("Output tokens/s against transformers", lambda r: f"{r['speed_up']:.2f}x"))
+        rows.append(row("First tokens equal to transformers'", lambda r: f"{r['agreement']:.0%}"))
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
+    return "\n".join(
+        f"| {' | '.join([title.ljust(first), *map(str.rjust, cells, widths)])} |"
+        for title, *cells in rows
+    )
+
+
+def summary(results: list[Result]) -> str:
+    """The last contender's result at each concurrency."""
+    last = {result["concurrency"]: result for result in results}
+    return ", ".join(f"{_brief(result)} at concurrency {n}" for n, result in last.items())
+
+
+def _brief(result: Result) -> str:
+    if "error" in result:
+        return result["error"]
+    gain = f" ({result['speed_up']:.2f}x transformers)" if "speed_up" in result else ""
+    return f"{result['output_tokens_per_s']:.0f} tokens/s{gain}"
