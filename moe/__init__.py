@@ -3,10 +3,12 @@
 from moe.formats.weight import QuantizedWeight, quantize
 from moe.functional import fused_experts
 from moe.layer import MoELayer
+from moe.optimizer_state import OptimizerState
 from moe.router import RouterStats
 
 __all__ = [
     "MoELayer",
+    "OptimizerState",
     "QuantizedWeight",
     "RouterStats",
     "fused_experts",

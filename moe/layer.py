@@ -97,7 +97,8 @@ class MoELayer(nn.Module):
             )
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.num_experts, self.top_k, self.activation = num_experts, top_k, activation
-        self.router_jitter, self.keep_stats = router_jitter, keep_stats
+        self.router_jitter = router_jitter or 0  # torch.compile would make 0.0 symbolic.
+        self.keep_stats = keep_stats
         self.stats: RouterStats | None = None
         self.split = make_split(tp_group, ep_group, mesh, ep_mode)
         function = get_activation(activation)

@@ -58,12 +58,20 @@ class Router(SplitModule):
         _check_rule(rule, shape[0])
         if logits_dtype is not None and logits_dtype not in PLAIN:
             raise ValueError(f"router_dtype={logits_dtype!r}: use torch.float32, or None")
-        self.rule, self.logits_dtype = rule._replace(scale=float(rule.scale)), logits_dtype
+        self.logits_dtype = logits_dtype
+        # As text: with dynamic=True, torch.compile makes a float attribute symbolic, finds that it
+        # cannot stay so, and traces everything a second time.
+        self._rule: tuple[Any, ...] = tuple(rule._replace(scale=repr(float(rule.scale))))  # type: ignore[arg-type]
         self.add_parameter("weight", shape, **factory)
         self.add_parameter("bias", shape[:1] if bias else None, **factory)
         shifts = self.weight.new_empty(shape[0], dtype=torch.float32) if selection_bias else None
         self.register_buffer("selection_bias", shifts)
         self.reset_parameters()
+
+    @property
+    def rule(self) -> Rule:
+        top_k, scoring, renormalize, scale, num_groups, top_groups = self._rule
+        return Rule(top_k, scoring, renormalize, float(scale), num_groups, top_groups)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -107,8 +115,8 @@ class Router(SplitModule):
         if dtype is None:
             return F.linear(x, weight, bias)
         if dtype == torch.float32:
-            common = torch.promote_types(x.dtype, weight.dtype)
-            logits = wide_logits(x.to(common), weight.to(common))
+            operands = (x, weight) if x.dtype == weight.dtype else (x.float(), weight.float())
+            logits = wide_logits(*operands)
         else:
             logits = F.linear(x.to(dtype), weight.to(dtype))
         return logits if bias is None else logits + bias.to(dtype)

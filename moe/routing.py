@@ -93,7 +93,8 @@ def _routing_gradient(ctx: Any, _: Tensor, grad_weights: Tensor) -> tuple[Tensor
 def _wide_logits(x: Tensor, weight: Tensor) -> Tensor:
     if x.is_cuda and torch.version.hip is None and x.element_size() == 2 and x.shape[0] > 0:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
-    return x.float() @ weight.float().T
+    # Autocast leaves a product alone if it is given its output.
+    return torch.mm(x.float(), weight.float().T, out=_empty_logits(x, weight))
 
 
 def _empty_logits(x: Tensor, weight: Tensor) -> Tensor:

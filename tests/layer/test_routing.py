@@ -1,0 +1,112 @@
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from moe.reference import relative_error
+from moe.routing import Rule, plain_route, route, wide_logits
+from tests.layer.oracle import pick
+
+DEEPSEEK = Rule(8, "sigmoid", True, 2.5, 8, 4)
+
+
+def random_case(seed):
+    draw = random.Random(seed)
+    groups, members = draw.choice([1, 1, 3, 8]), draw.choice([1, 2, 5, 32, 160])
+    top_groups = draw.randint(1, groups)
+    top_k = draw.randint(1, min(top_groups * members, 10))
+    scoring, renormalize = draw.choice(["softmax", "sigmoid"]), draw.random() < 0.5
+    rule = Rule(top_k, scoring, renormalize, draw.choice([1.0, 2.5]), groups, top_groups)
+    return rule, groups * members, draw.random() < 0.5
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_kernel_and_its_twin_follow_the_rule(seed, device):
+    rule, experts, biased = random_case(seed)
+    dtype = (torch.float32, torch.bfloat16, torch.float16)[seed % 3]
+    logits = torch.randn(experts, 3, device=device).to(dtype).T
+    bias = torch.randn(experts, device=device) - 1 if biased else None
+    options = rule._asdict() | {"routed_scaling_factor": rule.scale}
+    picks = [pick(row.float(), bias, options) for row in logits]
+    for ids, weights in (route(logits, bias, rule), plain_route(logits, bias, rule)):
+        assert ids.tolist() == [chosen for chosen, _ in picks]
+        assert relative_error(weights, torch.stack([weight for _, weight in picks])) < 1e-5
+
+
+@pytest.mark.parametrize("function", [route, plain_route])
+def test_ties_go_to_the_lower_id(function, device):
+    logits = torch.tensor([[-0.0, 0.0] * 128], device=device)
+    ids, _ = function(logits, torch.zeros(256, device=device), DEEPSEEK)
+    assert ids.tolist() == function(logits, None, Rule(8))[0].tolist() == [list(range(8))]
+
+
+@pytest.mark.parametrize("function", [route, plain_route])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("rule", [Rule(6), Rule(6, "sigmoid", True, 1.0, 3, 2)], ids=str)
+def test_broken_logits_still_give_distinct_experts(function, biased, rule, device):
+    values = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.5], device=device)
+    logits = torch.cat([values[:, None].expand(4, 9), values[torch.randint(4, (4, 9))]])
+    ids, weights = function(logits, torch.zeros(9, device=device) if biased else None, rule)
+    assert all(len(set(row) & set(range(9))) == 6 for row in ids.tolist())
+    assert weights[logits.isnan().any(1)].isnan().any(1).all()
+    assert weights[3].isfinite().all()
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_the_gradient_is_that_of_the_twin(scoring, renormalize, device, plain):
+    logits = torch.randn(5, 256, device=device, requires_grad=True)
+    bias, grad = torch.randn(256, device=device), torch.randn(5, 8, device=device)
+    rule = DEEPSEEK._replace(scoring=scoring, renormalize=renormalize)
+    (actual,), (expected,) = (
+        torch.autograd.grad(function(logits, bias, rule)[1], logits, grad)
+        for function in (route, plain_route)
+    )
+    assert relative_error(actual, expected) < 1e-5
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 33])
+def test_wide_logits_are_not_rounded(tokens, device):
+    x, weight = (torch.randn(n, 511, device=device).bfloat16() for n in (tokens, 12))
+    with torch.autocast(device, torch.bfloat16):
+        logits = wide_logits(x, weight)
+    assert relative_error(logits, x.double() @ weight.double().T) < 1e-5
+
+
+def test_the_operators_pass_torchs_checks(device, plain):
+    logits = torch.randn(3, 256, device=device, requires_grad=True)
+    # The remaining check cannot take an operator whose first output is an integer.
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    results = torch.library.opcheck(
+        torch.ops.moe.route_saving, (logits, None, *DEEPSEEK), test_utils=checks
+    )
+    assert set(results.values()) == {"SUCCESS"}
+    results = torch.library.opcheck(torch.ops.moe.wide_logits_saving, (logits, logits.detach()))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+COMPILE = """
+import dataclasses, torch
+from moe.kernels.launch import compile_only
+from moe.kernels.route import Rule, route
+from moe.tiles.gpu import INTERPRETER
+
+for arch in ("sm_80", "sm_90", "sm_100", "gfx942"):
+    gpu = dataclasses.replace(INTERPRETER, arch=arch)
+    logits = torch.empty(3, 160, device="meta")
+    with compile_only(gpu) as kernels:
+        route(logits.bfloat16(), None, Rule(8), gpu)
+        route(logits, logits[0], Rule(8, "sigmoid", True, 2.5, 8, 4), gpu)
+    print(len(kernels))
+"""
+
+
+def test_the_kernel_compiles_for_every_gpu():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    root = Path(__file__).parents[2]
+    output = subprocess.check_output([sys.executable, "-c", COMPILE], env=env, cwd=root, text=True)
+    assert output.split() == ["2"] * 4
