@@ -89,7 +89,8 @@ def forward(
         call,
         up,
         interleaved=experts.interleaved,
-        fp8_group=fp8_group(experts.down, down),
+        following=experts.down,
+        group=fp8_group(experts.down, down),
         saved=saved,
     )
     if down.kernel == "vector":

@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe.formats.operands import Block, Matrix, Rows, weight_rows
 from moe.formats.scaled import scale_outputs
-from moe.kernels.launch import await_inputs, cdiv, constants, launch
+from moe.kernels.launch import await_inputs, cdiv, constants, launch, size
 from moe.kernels.sort import Plan, most_blocks
 from moe.tiles.gpu import Gpu
 from moe.tiles.shape import Shape
@@ -36,8 +36,7 @@ class Schedule(NamedTuple):
     blocks: Any  # the plan's row blocks; None if the pairs are not sorted
     order: Any  # set if sorted rows are gathered from tokens
     ids: Any  # set if the pairs are not sorted
-    # Constants.
-    pairs_per_source: Any  # k if the activations are tokens, else 1
+    pairs_per_source: Any  # a constant: k if the activations are tokens, else 1
     experts: Any
 
 
@@ -156,7 +155,7 @@ def schedule_of(call: Call, tile: Tile, gathers: bool) -> Schedule:
     plan, shape = call.plan, call.shape
     per_source = tl.constexpr(shape.top_k if gathers else 1)
     if plan.blocks is None:
-        return Schedule(None, None, plan.ids, per_source, tl.constexpr(shape.num_experts))
+        return Schedule(None, None, plan.ids, per_source, size(shape.num_experts))
     return Schedule(
         plan.blocks[tile.block_m], plan.order if gathers else None, None, per_source, None
     )

@@ -10,8 +10,9 @@ from torch import Tensor
 from moe.kernels.launch import await_inputs, cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
-_SCAN_SIZES = (512, 4096)  # Up to the larger, every expert's program reads all the ids at once.
-_CHUNK = 512
+# Up to the largest, every expert's program reads all the ids at once, with so many warps.
+_SCAN_WARPS = {512: 4, 1024: 8, 2048: 8}
+_CHUNK, _CHUNK_WARPS = 512, 8
 _MAX_SPANS = 128  # Every program reads all the spans' counts, so their number is bounded.
 
 
@@ -193,22 +194,24 @@ def sort_by_expert(ids: Tensor, experts: int, first_m: int, second_m: int, gpu: 
     lengths = [4 * cdiv(length, 4) for length in (count, count, experts + 1)] + lengths
     out = _Outputs(*ids.new_empty(sum(lengths), dtype=torch.int32).split_with_sizes(lengths))
     bins = max(power_of_two(experts), 32)
-    if count <= _SCAN_SIZES[-1]:
-        scanned = next(size for size in _SCAN_SIZES if size >= count)
+    if count <= max(_SCAN_WARPS):
+        scanned = next(size for size in _SCAN_WARPS if size >= count)
         args = (ids, out, count, first_m, second_m, experts, bins, scanned)
-        launch(_scan_kernel, (experts + 1,), gpu, *args, num_warps=min(scanned // 128, 16))
+        launch(_scan_kernel, (experts + 1,), gpu, *args, num_warps=_SCAN_WARPS[scanned])
     else:
         span = _CHUNK * cdiv(count, _CHUNK * _MAX_SPANS)
         spans = cdiv(count, span)
         counts = ids.new_empty(spans, bins, dtype=torch.int32)
         sizes = (experts, bins, _CHUNK)
-        launch(_count_kernel, (spans,), gpu, ids, counts, count, span, *sizes, num_warps=8)
+        launch(
+            _count_kernel, (spans,), gpu, ids, counts, count, span, *sizes, num_warps=_CHUNK_WARPS
+        )
         placing = (ids, counts, out, count, span, first_m, second_m, *sizes)
-        launch(_place_kernel, (spans + experts,), gpu, *placing, num_warps=8)
+        launch(_place_kernel, (spans + experts,), gpu, *placing, num_warps=_CHUNK_WARPS)
     blocks = {second_m: out.second_blocks, first_m: out.first_blocks}
     return Plan(ids, out.order, out.position, out.offsets, blocks)
 
 
 def sort_thresholds(top_k: int) -> list[int]:
     """Token counts that between them reach every kernel of the sort."""
-    return [1] + [size // top_k + 1 for size in _SCAN_SIZES]
+    return [1] + [size // top_k + 1 for size in _SCAN_WARPS]

@@ -60,23 +60,24 @@ def project_up(
     tile: Tile,
     *,
     interleaved: bool,
-    fp8_group: int,
+    following: Projection,
+    group: int,
     saved: Tensor | None,
 ) -> Rows:
     """[T, H] -> [T*k, I], in the plan's order, also writing the pre-activation to `saved`.
 
-    The result is quantised if the next GEMM wants groups of `fp8_group`, and a tile is that wide.
+    The result is quantised if the `following` GEMM wants a `group` as wide as this tile.
     """
     parts = 2 if activation.gated and not interleaved else 1
     a, w = prepare(Rows(x), weights, parts, tile, call.gpu)
     if tile.kernel == "vector":
-        return Rows(vector.project_up(x, w, activation, call, tile))
-    quantizes = fp8_group == tile.block_n // (1 + activation.gated)
+        return Rows(vector.project_up(x, w, following.values, activation, call, tile))
+    quantizes = group == tile.block_n // (1 + activation.gated)
     if tile.kernel == "hopper":  # It stages one type of output, and half a tile at a time.
         quantizes &= activation.gated and saved is None
     dtype: torch.dtype = call.gpu.fp8_dtype if quantizes else x.dtype
     values = x.new_empty(call.plan.ids.numel(), call.shape.intermediate_size, dtype=dtype)
-    hidden = fp8_rows(values, fp8_group) if quantizes else Rows(values)
+    hidden = fp8_rows(values, group) if quantizes else Rows(values)
     if tile.kernel == "hopper":
         hopper.run("project_up", a, w, hidden, saved, activation, call, tile)
     else:

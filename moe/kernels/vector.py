@@ -2,9 +2,10 @@
 
 Nothing is sorted or quantised, and the second kernel also combines, so a call is two launches.
 Programs on the same weights run side by side, so an expert that tokens share is read from memory
-once.
+once. `num_stages` unrolls the loop over the depth.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,48 +13,82 @@ from torch import Tensor
 from moe.activations import Activation
 from moe.formats.operands import Matrix, load_scales, weight_rows
 from moe.kernels.grouped import Call, add_bias
-from moe.kernels.launch import await_inputs, cdiv, constants, launch
+from moe.kernels.launch import await_inputs, cdiv, constants, launch, size
 from moe.tiles.tile import Tile
 
-_PREFETCHED_SHARE = 0.4  # of the L2 cache; more would evict weights before they are used
+# Memory would idle between the two kernels. So the first kernel's last programs end by asking L2
+# for as many of the second's weights as arrive in that gap.
+_GAP_US = 2.5
+_LAST_PROGRAMS_PER_MULTIPROCESSOR = 4
+
+
+@triton.jit
+def _prefetch(address: tl.tensor, length: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        """{
+        .reg .pred first;
+        mov.u32 $0, %tid.x;
+        setp.eq.u32 first, $0, 0;
+        @first cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=&r,l,r",
+        [address, length],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit
 def _partial_sums(
-    vector, w: Matrix, expert: tl.tensor, column: tl.tensor, CHUNK: tl.constexpr, TILE: tl.constexpr
+    vectors,
+    vector_mask: tl.tensor,
+    w: Matrix,
+    experts: tl.tensor,
+    rows: tl.tensor,
+    present: tl.tensor,
+    CHUNK: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The product of a tile of weight rows with a vector, as sums [block_n, block_k / CHUNK].
+    """Weight `rows` times `vectors`, as sums [len(rows), block_k / CHUNK].
 
-    A chunk is what one thread loads, so nothing crosses threads before the caller's last sum.
+    `vectors` and `experts` are scalars, or columns with one entry a row. A chunk is what one thread
+    loads, so nothing crosses threads before the caller's last sum.
     """
     CHUNKS: tl.constexpr = TILE.block_k // CHUNK
-    rows, present = weight_rows(w, column, TILE)
-    total = tl.zeros([TILE.block_n, CHUNKS], tl.float32)
+    # The weights are contiguous, so any expert's rows can count as further rows of the first.
+    stacked = (experts.to(tl.int64) * w.parts * w.columns + rows[:, None]).reshape(rows.shape)
+    first = tl.zeros([], tl.int32)
+    total = tl.zeros([rows.shape[0], CHUNKS], tl.float32)
     for k in tl.range(0, w.depth, TILE.block_k, loop_unroll_factor=TILE.num_stages):
-        depths = k + tl.arange(0, TILE.block_k)
-        weights = w.load(w, expert, rows, present, k, TILE)
-        values = tl.load(vector + depths, depths < w.depth, 0.0)
-        products = weights.to(tl.float32) * values.to(tl.float32)[None, :]
-        sums = tl.sum(products.reshape(TILE.block_n, CHUNKS, CHUNK), 2)
+        depths = k + tl.arange(0, TILE.block_k)[None, :]
+        weights = w.load(w, first, stacked, present, k, TILE)
+        values = tl.load(vectors + depths, vector_mask & (depths < w.depth), 0.0)
+        products = weights.to(tl.float32) * values.to(tl.float32)
+        sums = tl.sum(products.reshape(rows.shape[0], CHUNKS, CHUNK), 2)
         if w.block_depth > 0:
             starts = k + tl.arange(0, CHUNKS)[None, :] * CHUNK
             mask = present[:, None] & (starts < w.depth)
-            sums *= load_scales(w, expert, rows[:, None], starts, mask)
+            sums *= load_scales(w, experts, rows[:, None], starts, mask)
         total += sums
     if w.scales is not None and w.block_depth == 0:
-        total *= load_scales(w, expert, rows, 0, present)[:, None]
+        total *= load_scales(w, experts, rows[:, None], 0, present[:, None])
     return total
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "share", "shares"])
 def _up_kernel(
     x,
     w: Matrix,
     ids,
     hidden,
+    following,
+    expert_bytes: tl.tensor,
+    share: int,
+    shares: int,
     count: int,
     ACTIVATE: tl.constexpr,
-    E: tl.constexpr,
+    experts: tl.tensor,
     TOP_K: tl.constexpr,
     CHUNK: tl.constexpr,
     TILE: tl.constexpr,
@@ -63,11 +98,16 @@ def _up_kernel(
     WIDTH: tl.constexpr = TILE.block_n // w.parts
     pair, column = tl.program_id(0) % count, tl.program_id(0) // count * WIDTH
     expert = tl.load(ids + pair)
-    if (expert >= 0) & (expert < E):
+    if (expert >= 0) & (expert < experts):
         token = x + (pair // TOP_K).to(tl.int64) * w.depth
-        sums = tl.sum(_partial_sums(token, w, expert, column, CHUNK, TILE), 1)
         rows, present = weight_rows(w, column, TILE)
-        sums = add_bias(sums, w, expert, rows, present)
+        sums = _partial_sums(token, True, w, expert, rows, present, CHUNK, TILE)
+        if OVERLAP:
+            behind = (tl.num_programs(0) - 1 - tl.program_id(0)) // count
+            if behind < shares:
+                start = expert.to(tl.int64) * expert_bytes + behind * share
+                _prefetch(following.to(tl.int64) + start, share)
+        sums = add_bias(tl.sum(sums, 1), w, expert, rows, present)
         if w.parts == 2:
             gate, up = sums.reshape(2, WIDTH).T.split()
         else:
@@ -78,40 +118,27 @@ def _up_kernel(
 
 
 @triton.jit
-def _prefetch(
+def _weighted_sums(
+    hidden,
     w: Matrix,
-    ids,
-    column: tl.tensor,
-    budget: tl.tensor,
-    E: tl.constexpr,
-    TOP_K: tl.constexpr,
+    gates,
+    pairs: tl.tensor,
+    experts: tl.tensor,
+    here: tl.tensor,
+    columns: tl.tensor,
+    present: tl.tensor,
+    CHUNK: tl.constexpr,
     TILE: tl.constexpr,
-) -> None:
-    """Ask L2 for the first `budget` bytes of the weights that this program will read."""
-    BYTES: tl.constexpr = w.data.dtype.element_ty.primitive_bitwidth // 8
-    length = tl.minimum(w.columns - column, TILE.block_n) * w.stride_row * BYTES
-    for slot in tl.static_range(TOP_K):
-        expert = tl.load(ids + slot)
-        asked = tl.where((expert >= 0) & (expert < E), tl.minimum(length, budget), 0)
-        budget -= asked
-        first = w.data + expert.to(tl.int64) * w.stride_expert + column.to(tl.int64) * w.stride_row
-        tl.inline_asm_elementwise(
-            """{
-            .reg .pred ask;
-            mov.u32 $0, %tid.x;
-            setp.eq.u32 ask, $0, 0;
-            setp.gt.and.s32 ask, $2, 0, ask;
-            @ask cp.async.bulk.prefetch.L2.global [$1], $2;
-            }""",
-            "=&r,l,r",
-            [first.to(tl.int64), asked],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+) -> tl.tensor:
+    """`_partial_sums` of the pairs' hidden rows, with the bias, times the gates."""
+    vectors = hidden + tl.cast(pairs, tl.int64) * w.depth
+    gate = tl.load(gates + pairs, here, 0.0).to(tl.float32)
+    sums = _partial_sums(vectors, here, w, experts, columns, present, CHUNK, TILE)
+    once = present[:, None] & (tl.arange(0, sums.shape[1]) == 0)[None, :]
+    return gate * add_bias(sums, w, experts, columns[:, None], once)
 
 
-@triton.jit(do_not_specialize=["tokens", "budget"])
+@triton.jit(do_not_specialize=["tokens"])
 def _down_kernel(
     hidden,
     w: Matrix,
@@ -119,37 +146,57 @@ def _down_kernel(
     gates,
     out,
     tokens: int,
-    budget: int,
-    E: tl.constexpr,
+    experts: tl.tensor,
     TOP_K: tl.constexpr,
     CHUNK: tl.constexpr,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0) % tokens, tl.program_id(0) // tokens * TILE.block_n
-    if OVERLAP:  # The ids were complete before the up kernel let this one start.
-        _prefetch(w, ids + token * TOP_K, column, budget, E, TOP_K, TILE)
+    """Takes `block_m` of a token's slots at a time. One at a time skips experts held elsewhere."""
     await_inputs(OVERLAP)
-    columns, present = weight_rows(w, column, TILE)
-    total = tl.zeros([TILE.block_n, TILE.block_k // CHUNK], tl.float32)
-    biases = tl.zeros([TILE.block_n], tl.float32)
-    for pair in range(token * TOP_K, token * TOP_K + TOP_K):
-        expert, gate = tl.load(ids + pair), tl.load(gates + pair).to(tl.float32)
-        if (expert >= 0) & (expert < E):
-            row = hidden + tl.cast(pair, tl.int64) * w.depth
-            total += gate * _partial_sums(row, w, expert, column, CHUNK, TILE)
-            if w.bias is not None:
-                biases += gate * add_bias(tl.zeros_like(biases), w, expert, columns, present)
-    tl.store(out + token.to(tl.int64) * w.columns + columns, tl.sum(total, 1) + biases, present)
+    token, column = tl.program_id(0) % tokens, tl.program_id(0) // tokens * TILE.block_n
+    lanes = tl.arange(0, TILE.block_m * TILE.block_n)
+    columns, end = column + lanes % TILE.block_n, token * TOP_K + TOP_K
+    total = tl.zeros([TILE.block_m * TILE.block_n, TILE.block_k // CHUNK], tl.float32)
+    for pair in range(token * TOP_K, end, TILE.block_m):
+        if TILE.block_m == 1:
+            expert = tl.load(ids + pair)
+            if (expert >= 0) & (expert < experts):
+                present = columns < w.columns
+                total += _weighted_sums(
+                    hidden, w, gates, pair, expert, True, columns, present, CHUNK, TILE
+                )
+        else:
+            pairs = (pair + lanes // TILE.block_n)[:, None]
+            chosen = tl.load(ids + pairs, pairs < end, -1)
+            here = (chosen >= 0) & (chosen < experts)
+            present = here.reshape(columns.shape) & (columns < w.columns)
+            total += _weighted_sums(
+                hidden, w, gates, pairs, chosen, here, columns, present, CHUNK, TILE
+            )
+    sums = tl.sum(tl.sum(total, 1).reshape(TILE.block_m, TILE.block_n), 0)
+    written = column + tl.arange(0, TILE.block_n)
+    tl.store(out + token.to(tl.int64) * w.columns + written, sums, written < w.columns)
 
 
-def project_up(x: Tensor, w: Matrix, activation: Activation, call: Call, tile: Tile) -> Tensor:
-    """[T, H] -> [T*k, I], in the pairs' order."""
-    ids, shape = call.plan.ids, call.shape
-    hidden = x.new_empty(ids.numel(), shape.intermediate_size)
-    programs = ids.numel() * cdiv(shape.gemm("up").columns, tile.block_n)
-    args = (x, w, ids, hidden, ids.numel(), activation.value, *_constants(w, call, tile))
-    launch(_up_kernel, (programs,), call.gpu, *args, num_warps=tile.num_warps, num_stages=1)
+def project_up(
+    x: Tensor, w: Matrix, following: Tensor, activation: Activation, call: Call, tile: Tile
+) -> Tensor:
+    """[T, H] -> [T*k, I], in the pairs' order. `following` holds the next kernel's weights."""
+    ids, shape, gpu = call.plan.ids, call.shape, call.gpu
+    hidden, count = x.new_empty(ids.numel(), shape.intermediate_size), ids.numel()
+    across = cdiv(shape.intermediate_size * w.parts.value, tile.block_n)
+    expert_bytes, local = following.nbytes // len(following), max(shape.local_rows(len(x)), 1)
+    shares = min(across, int(gpu.multiprocessors * _LAST_PROGRAMS_PER_MULTIPROCESSOR / local) + 1)
+    share = int(min(_GAP_US * gpu.tb_per_s * 1e6 / local, expert_bytes)) // shares // 128 * 128
+    ahead = (
+        following.view(torch.uint8),
+        size(expert_bytes),
+        share,
+        shares if share and expert_bytes % 16 == 0 else 0,
+    )
+    args = (x, w, ids, hidden, *ahead, count, activation.value, *_sizes(w, call, tile))
+    launch(_up_kernel, (count * across,), gpu, *args, num_warps=tile.num_warps, num_stages=1)
     return hidden
 
 
@@ -158,13 +205,12 @@ def project_down(hidden: Tensor, w: Matrix, gates: Tensor, call: Call, tile: Til
     ids, width = call.plan.ids, call.shape.hidden_size
     out = hidden.new_empty(len(ids), width)
     programs = len(ids) * cdiv(width, tile.block_n)
-    budget = int(call.gpu.cache_bytes * _PREFETCHED_SHARE) // programs // 128 * 128
-    args = (hidden, w, ids, gates, out, len(ids), budget, *_constants(w, call, tile))
+    args = (hidden, w, ids, gates, out, len(ids), *_sizes(w, call, tile))
     launch(_down_kernel, (programs,), call.gpu, *args, num_warps=tile.num_warps, num_stages=1)
     return out
 
 
-def _constants(w: Matrix, call: Call, tile: Tile) -> tuple[object, ...]:
+def _sizes(w: Matrix, call: Call, tile: Tile) -> tuple[object, ...]:
     chunk = 16 * int(w.depth) // (w.data.shape[2] * w.data.element_size())
     chunk = min(chunk, w.block_depth.value or chunk, tile.block_k)
-    return call.shape.num_experts, call.shape.top_k, chunk, constants(tile)
+    return size(call.shape.num_experts), call.shape.top_k, chunk, constants(tile)

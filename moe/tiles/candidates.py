@@ -16,9 +16,9 @@ from moe.tiles.tile import CACHE_MODIFIERS, EVICTION_POLICIES, Tile
 def candidates(name: str, shape: Shape, gpu: Gpu) -> tuple[Tile, ...]:
     """Every tile that can run the GEMM at some token count."""
     if name in WEIGHT_GRADIENTS:
-        tiles = [*_weight_gradient(), *_hopper(64)]
+        tiles = [*_weight_gradient(), *_hopper(name, 64)]
     else:
-        tiles = [*_matrix(name, shape, gpu), *_hopper(_step_depth(name, shape))]
+        tiles = [*_matrix(name, shape, gpu), *_hopper(name, _step_depth(name, shape))]
         tiles += _vector(name, shape)
     return tuple(tile for tile in dict.fromkeys(tiles) if not refusal(name, tile, shape, 1, gpu))
 
@@ -88,16 +88,28 @@ def _weight_gradient() -> Iterator[Tile]:
     yield Tile(128, 256, 64, 8, 8, 3)
 
 
-def _hopper(depth: int) -> Iterator[Tile]:
-    for (m, n, stages), group in product(((128, 256, 4), (256, 128, 4), (128, 128, 6)), (2, 8)):
-        yield Tile(m, n, depth, group, 4, stages, kernel="hopper", tma=True, persistent=1)
+def _hopper(name: str, depth: int) -> Iterator[Tile]:
+    blocks = [(128, 256, 4), (256, 128, 4), (128, 128, 6)]
+    if name == "down":  # Three stages leave room to stage a whole tile of outputs.
+        blocks.append((128, 256, 3))
+    for (m, n, stages), group in product(blocks, (1, 8)):
+        yield Tile(m, n, depth, group, 4, stages, kernel="hopper")
 
 
 def _vector(name: str, shape: Shape) -> Iterator[Tile]:
-    """`num_stages` unrolls the loop over the depth."""
-    per_load = 128 // FORMATS[shape.format].bits
-    for warps, rows, unroll in ((1, 4, 2), (2, 4, 2), (4, 4, 2), (2, 8, 1), (4, 8, 1)):
-        depth = 32 * warps * per_load
-        while depth >= 2 * shape.gemm(name).depth and depth > 32:
-            depth, rows = depth // 2, rows * 2
-        yield Tile(1, min(rows, 64), depth, 1, warps, unroll, kernel="vector")
+    per_warp, depth = 32 * 128 // FORMATS[shape.format].bits, shape.gemm(name).depth
+    for warps, rows, unroll in ((1, 4, 2), (2, 4, 2), (4, 4, 2), (2, 8, 1), (4, 2, 2)):
+        if (step := warps * per_warp) < 2 * depth or warps == 1:
+            yield Tile(1, rows, step, 1, warps, unroll, kernel="vector")
+    if name == "down" and shape.top_k > 1:  # Several slots at once make up for a short depth.
+        slots = min(1 << (shape.top_k - 1).bit_length(), 8)
+        short = min(max(depth & -depth, 64), per_warp)
+        for warps, columns, step, unroll in (
+            (2, 2, short, 1),
+            (4, 4, short, 1),
+            (4, 4, short, 3),
+            (4, 2, 2 * per_warp, 1),
+            (4, 2, per_warp, 2),
+        ):
+            if step < 2 * depth:
+                yield Tile(slots, columns, step, 1, warps, unroll, kernel="vector")

@@ -8,7 +8,7 @@ from typing import Any
 KERNELS = ("grouped", "hopper", "direct", "vector")
 CACHE_MODIFIERS = ("", ".ca", ".cg")
 EVICTION_POLICIES = ("", "evict_first", "evict_last")
-DIRECT_PAIRS = 256  # The most (token, slot) pairs that the `direct` kernel scans for itself.
+DIRECT_PAIRS = 128  # The most (token, slot) pairs that the `direct` kernel scans for itself.
 
 _JSON_KEYS = {
     "block_m": "BLOCK_SIZE_M",

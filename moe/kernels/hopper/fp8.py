@@ -1,4 +1,4 @@
-"""Block fp8 on the ring: the scales travel with each stage, so consumers never read global memory."""
+"""Block fp8 on the ring. Scales travel with each stage, so consumers never read global memory."""
 
 from typing import Any, NamedTuple
 
@@ -52,7 +52,7 @@ def copy_scales(
     right: gl.tensor,
     k: gl.tensor,
 ) -> None:
-    """Start copying the scales at depth `k`, for weight halves that begin at rows `left`, `right`."""
+    """Start copying the scales at depth `k`. The weights' halves begin at `left` and `right`."""
     across = (w.depth + a.group - 1) // a.group
     down = (w.parts * w.columns + w.block_rows - 1) // w.block_rows
     copy_async(scales.rows.index(stage), a.scales + (sources * across + k // a.group), sources >= 0)

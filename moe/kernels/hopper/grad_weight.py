@@ -102,7 +102,7 @@ def _consume(
         if first >= end:
             pipeline.skip(ring, step, steps)
         else:
-            left, right = pipeline.multiply(ring, step, steps, _operands, HALF, not TILE.swap, TILE)
+            left, right = pipeline.multiply(ring, step, steps, _operands, HALF, True, TILE)
             store_rows(out, left, first, end, column, staging, 0)
             store_rows(out, right, first, end, column + TILE.block_n // 2, staging, 1)
         step += steps

@@ -98,10 +98,7 @@ def _produce(
             if COPIES:
                 async_copy.mbarrier_arrive(arrived, increment_count=False)
             step += 1
-        if TILE.flatten:
-            tile += gl.num_programs(0)
-        else:
-            tile = pipeline.next_tile(schedule.blocks + 1, down * across)
+        tile = pipeline.next_tile(schedule.blocks + 1, down * across)
     pipeline.post_end(ring, step, COPIES)
 
 
@@ -166,7 +163,7 @@ def _consume(
     HALF: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    GATHERED: gl.constexpr = ACTIVATE is not None and not TILE.swap
+    GATHERED: gl.constexpr = ACTIVATE is not None
     step, steps = 0, (w.depth + TILE.block_k - 1) // TILE.block_k
     expert, first, end, column = pipeline.await_job(ring, step)
     while expert >= 0:

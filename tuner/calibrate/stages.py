@@ -1,0 +1,95 @@
+"""Each GEMM as something that can be timed alone."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from moe.formats.operands import Rows
+from moe.kernels.down import project_and_combine, project_down
+from moe.kernels.grad_hidden import hidden_gradients
+from moe.kernels.grad_weight import weight_gradient
+from moe.kernels.grouped import Call
+from moe.kernels.operands import fp8_group, prepare
+from moe.kernels.sort import Plan, sort_by_expert
+from moe.kernels.up import project_up
+from moe.tiles.gpu import Gpu
+from moe.tiles.tile import Tile
+from tuner.timing import Run
+from tuner.workload import Batch
+
+
+class Stages:
+    """A batch's GEMMs. The rows are already sorted, and the down GEMM's already quantised."""
+
+    def __init__(self, batch: Batch, gpu: Gpu) -> None:
+        self._batch, self._gpu = batch, gpu
+        self._plans: dict[int, list[Plan]] = {}
+        self._quantized: dict[int, Rows] = {}
+
+    def run(self, name: str, tile: Tile) -> Run:
+        """Call it once outside a CUDA graph first: that prepares its inputs."""
+        stage: Callable[..., Any] = getattr(self, f"_{name}")
+
+        def call(index: int) -> Any:
+            plan = self._plan(tile)[index]
+            return stage(self._batch.calls[index], Call(plan, self._batch.shape, self._gpu), tile)
+
+        return call
+
+    def _plan(self, tile: Tile) -> list[Plan]:
+        ids = [call.routing.ids for call in self._batch.calls]
+        if not tile.sorts:
+            return [Plan(each) for each in ids]
+        if tile.block_m not in self._plans:
+            sizes = self._batch.shape.num_experts, tile.block_m, tile.block_m
+            self._plans[tile.block_m] = [sort_by_expert(each, *sizes, self._gpu) for each in ids]
+        return self._plans[tile.block_m]
+
+    def _random_rows(self, width: int) -> Tensor:
+        x, routing = self._batch.calls[0][:2]
+        return x.new_empty(routing.ids.numel(), width).normal_()
+
+    @cached_property
+    def _hidden(self) -> Tensor:
+        return self._random_rows(self._batch.shape.intermediate_size)
+
+    @cached_property
+    def _saved(self) -> Tensor:
+        return self._random_rows(self._batch.shape.gemm("up").columns)
+
+    def _up(self, inputs: Any, call: Call, tile: Tile) -> Any:
+        gate_up, down, activation = inputs.experts[:3]
+        return project_up(
+            *(inputs.x, gate_up, activation, call, tile),
+            interleaved=False,
+            following=down,
+            group=fp8_group(down, tile),
+            saved=None,
+        )
+
+    def _down(self, inputs: Any, call: Call, tile: Tile) -> Any:
+        down = inputs.experts.down
+        if (group := fp8_group(down, tile)) not in self._quantized:
+            self._quantized[group] = prepare(Rows(self._hidden), down, 1, tile, self._gpu)[0]
+        hidden = self._quantized[group]
+        if tile.kernel == "vector":
+            return project_and_combine(hidden, down, inputs.routing.gates, call, tile)
+        return project_down(hidden, down, inputs.x.dtype, call, tile)
+
+    def _grad_hidden(self, inputs: Any, call: Call, tile: Tile) -> Any:
+        x, (_, gates), experts = inputs[:3]
+        return hidden_gradients(
+            x, experts.down, self._saved, gates, experts.activation, False, call, tile
+        )
+
+    def _grad_input(self, inputs: Any, call: Call, tile: Tile) -> Any:
+        weights = inputs.experts.gate_up.transposed()
+        return project_down(Rows(self._saved), weights, inputs.x.dtype, call, tile)
+
+    def _grad_gate_up(self, inputs: Any, call: Call, tile: Tile) -> Any:
+        return weight_gradient(inputs.x, self._saved, False, call, tile)
+
+    def _grad_down(self, inputs: Any, call: Call, tile: Tile) -> Any:
+        return weight_gradient(inputs.x, self._hidden, True, call, tile)

@@ -1,0 +1,122 @@
+"""Times the candidates of each GEMM on the GPU present, and appends them to a file of trials."""
+
+import json
+import logging
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from triton.errors import TritonError
+
+from moe.kernels.launch import compile_only
+from moe.tiles.candidates import candidates
+from moe.tiles.gpu import Gpu
+from moe.tiles.limits import refusal
+from moe.tiles.shape import BACKWARD, FORWARD, Shape
+from moe.tiles.tile import Tile
+from tuner.calibrate.stages import Stages
+from tuner.job import split_shape
+from tuner.processes import start_server
+from tuner.timing import GraphClock, Run, race
+from tuner.workload import Workload
+
+_LOG = logging.getLogger(__name__)
+_ROUNDS = 3
+
+
+class Case(NamedTuple):
+    shape: Shape
+    tokens: tuple[int, ...]
+    gemms: tuple[str, ...] = FORWARD
+
+    @property
+    def activation(self) -> str:
+        return "swiglu" if self.shape.gated else "relu2"
+
+
+def shape_of(sizes: Sequence[int], format: str = "bf16", tp: int = 1, ep: int = 1) -> Shape:
+    """From a whole gated layer's (H, I, E, k)."""
+    names = "hidden_size", "intermediate_size", "num_experts", "top_k"
+    return split_shape(dict(zip(names, sizes, strict=True)), format, tp, ep)
+
+
+def calibration_cases() -> list[Case]:
+    """None is a shape of the reference grid, which is left to check the model's accuracy."""
+    even, odd = (1, 4, 16, 64, 256, 1024, 4096, 16384), (1, 2, 8, 32, 128, 512, 2048, 8192)
+    qwen3_30b, deepseek = (2048, 768, 128, 8), (7168, 2048, 256, 8)
+    return [
+        Case(shape_of(qwen3_30b), even),
+        Case(shape_of(qwen3_30b, tp=4), odd),
+        Case(shape_of(qwen3_30b, "fp8", tp=4), even),
+        Case(shape_of(deepseek, "fp8", tp=8), odd),
+        Case(shape_of(deepseek, "fp8", ep=8), even),
+        Case(shape_of((4096, 1408, 128, 8), ep=4), odd),
+        Case(shape_of((4096, 14336, 16, 8), tp=2, ep=2), even[:-1]),
+        Case(shape_of((2048, 512, 512, 8), tp=4), odd),
+        Case(shape_of(qwen3_30b), (512, 4096, 16384), BACKWARD),
+        Case(shape_of(qwen3_30b, tp=3), (2048, 16384), BACKWARD),
+    ]
+
+
+def plausible(name: str, shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Tile]:
+    """The candidates whose height is anywhere near the rows that an expert gets."""
+    rows = tokens * shape.top_k / shape.total_experts
+    for tile in candidates(name, shape, gpu):
+        if tile.kernel == "vector":
+            near = tokens <= 16
+        else:
+            near = min(rows / 3, 64) <= tile.block_m <= max(16, rows * 16) or name not in FORWARD
+        if near and not refusal(name, tile, shape, tokens, gpu):
+            yield tile
+
+
+def sweep(cases: Sequence[Case], out: Path) -> None:
+    gpu, clock = Gpu.of(torch.device("cuda")), GraphClock()
+    precompile(cases, gpu)
+    for case in cases:
+        workload = Workload(case.shape, case.activation)
+        for tokens in case.tokens:
+            batch = workload.batch(tokens)
+            stages = Stages(batch, gpu)
+            for name in case.gemms:
+                tiles = plausible(name, case.shape, tokens, gpu)
+                runs = {tile: run for tile in tiles if _works(run := stages.run(name, tile))}
+                cell = {"gpu": asdict(gpu), "shape": asdict(case.shape), "tokens": tokens}
+                times = race(runs, len(batch.calls), _ROUNDS, clock)
+                trials = [[tile.to_json(), round(timing.us, 2)] for tile, timing in times.items()]
+                with out.open("a") as file:
+                    print(json.dumps(cell | {"gemm": name, "trials": trials}), file=file)
+        _LOG.info("timed %s", case.shape)
+
+
+def precompile(cases: Sequence[Case], gpu: Gpu) -> None:
+    tasks = {
+        (case.shape, name, tile.compiled): (case, name, tile, tokens, gpu)
+        for case in cases
+        for tokens in case.tokens
+        for name in case.gemms
+        for tile in plausible(name, case.shape, tokens, gpu)
+    }
+    _LOG.info("compiling %d tiles", len(tasks))
+    start_server()
+    with multiprocessing.get_context("forkserver").Pool() as pool:
+        pool.starmap(_compile, tasks.values(), chunksize=2)
+
+
+def _compile(case: Case, name: str, tile: Tile, tokens: int, gpu: Gpu) -> None:
+    batch = Workload(case.shape, case.activation, "meta", gpu=gpu).batch(tokens)
+    with suppress(Exception), compile_only(gpu):  # `_works` reports it.
+        Stages(batch, gpu).run(name, tile)(0)
+
+
+def _works(run: Run) -> bool:
+    try:
+        run(0)
+    except (TritonError, RuntimeError) as error:
+        _LOG.warning("skipped a tile: %s", str(error)[-200:])
+        return False
+    return True
