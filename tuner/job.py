@@ -40,7 +40,7 @@ class Job:
     routing: str = "uniform"
     max_trials: int | None = None  # None leaves it to the target
     budget_s: float | None = None
-    timeout_s: float = 60.0  # for one compilation, or one candidate's run
+    timeout_s: float = 30.0  # for one candidate's run; a compilation gets four times as long
     workers: int | None = None  # compiling processes; None takes one for each core
     resume: bool = True
     replay: Path | None = None

@@ -17,6 +17,7 @@ from moe.functional import gather_experts
 from moe.tiles.cost import floor_us
 from moe.tiles.gpu import Gpu
 from moe.tiles.shape import Shape
+from tuner.errors import TunerError
 from tuner.routing import draw_routing
 
 Weight = Tensor | QuantizedWeight
@@ -53,7 +54,7 @@ class Batch:
     @property
     def tolerance(self) -> float:
         """The relative error above which an output is wrong. One token's error varies widely."""
-        return 0.012 if get_format(self.shape.format).fp8_step is None else 0.08
+        return 1.4 * get_format(self.shape.format).tolerance
 
     @cached_property
     def checked(self) -> tuple[int, Tensor]:
@@ -160,8 +161,6 @@ class Workload:
         distinct = 1 if self._generator is None else min(count, _DISTINCT_EXPERTS)
         weight = quantize(self._normal(distinct, rows, depth).mul_(depth**-0.5), format)
         weight = _with_block(weight, self.shape.scale_block(name))
-        if weight.values.dtype == torch.float8_e4m3fn and weight.values.is_meta:
-            weight = replace(weight, values=weight.values.view(self.gpu.fp8_dtype))
         return _map(weight, lambda tensor: _repeat(tensor, count))
 
 
@@ -179,14 +178,27 @@ def shard_blocks(hidden: int, inner: int, gated: bool, format: str, tp: int) -> 
     return as_projection(gate_up).block, as_projection(down).block
 
 
+def check_blocks(shape: Shape) -> None:
+    """Refuse scale blocks that no weights of the shape's format have."""
+    try:
+        experts = Workload(shape, "swiglu" if shape.gated else "relu2", "meta").experts
+    except ValueError as error:
+        raise TunerError(f"dtype.up_block, dtype.down_block: {error}") from error
+    if (found := experts.shape(shape.top_k)) != shape:
+        raise TunerError(
+            f"scale blocks {shape.up_block} and {shape.down_block} do not fit {shape.format} "
+            f"weights of this size: use {found.up_block} and {found.down_block}"
+        )
+
+
 def _with_block(weight: QuantizedWeight, block: Block) -> QuantizedWeight:
     """The weight with its scales laid on another grid, as a shard or a checkpoint has them."""
     current, (_, *sizes) = as_projection(weight).block, weight.shape
 
     def regrid(tensor: Tensor) -> Tensor:
         for dim, size, old, new in zip((1, 2), sizes, current, block, strict=True):
-            if tensor is not weight.values and old and new and old != new:
-                starts = torch.arange(0, size, new) // old
+            if tensor is not weight.values and old != new:
+                starts = torch.arange(0, size, new or size) // (old or size)
                 tensor = tensor.index_select(dim, starts.to(tensor.device))
         return tensor
 

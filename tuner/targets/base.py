@@ -49,11 +49,13 @@ class Result(NamedTuple):
 class Target(ABC):
     """A kernel to tune and a file to write.
 
-    A target is pickled to the worker processes, where only `compile`, `bind` and `error` are
-    called. Nothing else may need the GPU or the server's package. Bad input raises TunerError.
+    A target is pickled to the worker processes, which call the methods under "Running". Nothing
+    else may need the GPU or the server's package. Bad input raises TunerError.
     """
 
     default_trials: ClassVar[int] = 16
+    # Modules that are slow to import. Before measuring, all workers import them side by side.
+    preload: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -94,6 +96,13 @@ class Target(ABC):
         raise TunerError(f"replay= holds trials of a server's kernel, not target={self.job.target}")
 
     # Running, in a worker process.
+
+    def prepared(self) -> "Target":
+        """The target to use from now on, holding whatever only the `preload` modules know.
+
+        It is called once before measuring, on the GPU, and only if there are such modules.
+        """
+        return self
 
     @abstractmethod
     def compile(self, batch: Batch, cell: Cell, choice: Choice) -> None:

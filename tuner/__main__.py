@@ -1,0 +1,73 @@
+"""`python -m tuner`. Nothing here imports torch, so that a typo is answered at once."""
+
+import difflib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import hydra
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import OmegaConfBaseException
+
+from tuner.app import run_job
+from tuner.compat import translate
+from tuner.errors import TunerError
+from tuner.schema import CONF, Config
+from tuner.summary import SweepSummary
+
+_SWEEP_FLAGS = ("--multirun", "-m")
+_INTERRUPTED = 130
+
+
+def main() -> int:
+    try:
+        arguments = translate(sys.argv[1:])
+    except ValueError as error:
+        return _fail(str(error))
+    # Hydra wants its overrides side by side.
+    rest = [word for word in arguments if word not in _SWEEP_FLAGS]
+    sys.argv[1:] = ["--multirun"] * (len(rest) < len(arguments)) + rest
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print at length.
+    try:
+        hydra.main(str(CONF), "config", version_base="1.3")(run_job)()
+    except (TunerError, OSError) as error:
+        return _fail(str(error))
+    except (HydraException, OmegaConfBaseException) as error:
+        return _fail(explain(error))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return int(SweepSummary.failures > 0)
+
+
+def explain(error: Exception) -> str:
+    """One of Hydra's messages as one line, with the remedy."""
+    first = str(error).strip().partition("\n")[0]
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        return f"{group}={name} is unknown: use one of {', '.join(error.options)}"
+    if unknown := re.match(r"Could not override '([^']*)'", first):
+        close = difflib.get_close_matches(unknown[1], list(_names(asdict(Config()))), n=1)
+        remedy = f"did you mean {close[0]}=?" if close else "--help lists those that exist"
+        return f"{unknown[1]}= is no override: {remedy}"
+    if first.startswith("Ambiguous value"):
+        return f"{first}: add --multirun for one job each, or write a list as 'name=[1,2]'"
+    cause = str(error.__cause__ or "").strip().partition("\n")[0]
+    return f"{first}: {cause}" if cause and cause not in first else first
+
+
+def _names(fields: dict[str, object], prefix: str = "") -> Iterator[str]:
+    for name, value in fields.items():
+        yield prefix + name
+        if isinstance(value, dict):
+            yield from _names(value, f"{prefix}{name}.")
+
+
+def _fail(message: str) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,178 @@
+"""`target=moe`: this library's kernels, and the tables that MoELayer reads."""
+
+import math
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from moe import experts as passes
+from moe.tiles.candidates import hint_variants
+from moe.tiles.cost import predict_us
+from moe.tiles.lookup import FOLDER_VARIABLE, forget, tiles_for
+from moe.tiles.ranking import Family, best, default_tiles, families
+from moe.tiles.table import Entry, Provenance, kernel_revision, merge_table, read_table, table_name
+from moe.tiles.tile import Tile
+from tuner.backward import backward_error, bind_backward
+from tuner.errors import TunerError
+from tuner.routing import routing_identity
+from tuner.search import LAYER
+from tuner.targets.base import Cell, Choice, Result, Target, Variant
+from tuner.timing import Run
+from tuner.workload import Batch
+
+_FAR_BEHIND = 1.6  # A pass predicted to take this many times as long as the best is not tried.
+
+
+class TileSet(dict[str, Tile]):
+    """A tile for each GEMM of a pass. It is never changed, so it can be a key."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __str__(self) -> str:
+        return "; ".join(f"{name}: {tile}" for name, tile in self.items())
+
+    @property
+    def sorts(self) -> bool:
+        return next(iter(self.values())).sorts
+
+    def swapped(self, name: str, tile: Tile) -> "TileSet":
+        return TileSet({**self, name: tile})
+
+
+class MoeTarget(Target):
+    """A trial times a whole pass, since the GEMMs overlap and share the quantising."""
+
+    default_trials = 8
+
+    def default(self, cell: Cell) -> TileSet:
+        return TileSet(default_tiles(self.job.shape, cell.tokens, self.job.gpu, cell.pass_name))
+
+    def propose(self, cell: Cell, times: Mapping[TileSet, float]) -> Sequence[TileSet]:
+        """In each family, vary one GEMM at a time; then put the winners together."""
+        proposed: list[TileSet] = []
+        for family in self._shortlists(cell):
+            sorts = TileSet(best(family)).sorts
+            working = (c for c in times if c.sorts == sorts and times[c] < math.inf)
+            untried = (choice for choice in _diagonal(family) if choice not in times)
+            base = next(working, None) or next(untried, None)
+            if base is None:
+                continue
+            varied = {name: [base.swapped(name, t) for t in family[name]] for name in family}
+            new = [c for choices in varied.values() for c in choices if c not in times]
+            proposed += new or [
+                TileSet({name: min(varied[name], key=times.__getitem__)[name] for name in family})
+            ]
+        return proposed
+
+    def variants(self, cell: Cell, choice: TileSet) -> Sequence[Variant]:
+        return [
+            Variant(choice.swapped(name, hinted), _hint_kind(hinted))
+            for name, tile in choice.items()
+            for hinted in hint_variants(tile)
+        ]
+
+    def ranked(self, cell: Cell) -> Sequence[TileSet]:
+        found = [choice for family in self._shortlists(cell) for choice in _diagonal(family)]
+        return [self.default(cell), *sorted(found, key=lambda c: self.predicted_us(cell, c))]
+
+    def predicted_us(self, cell: Cell, choice: TileSet) -> float:
+        return predict_us(choice, self.job.shape, cell.tokens, self.job.gpu)
+
+    def compile(self, batch: Batch, cell: Cell, choice: TileSet) -> None:
+        self.bind(batch, cell, choice)(0)
+
+    def bind(self, batch: Batch, cell: Cell, choice: TileSet) -> Run:
+        gpu = self.job.gpu
+        if cell.pass_name == "backward":
+            return bind_backward(batch, choice, gpu)
+        return lambda index: passes.forward(*batch.calls[index][:3], choice, gpu)
+
+    def error(self, batch: Batch, cell: Cell, run: Run) -> float:
+        return backward_error(batch, run) if cell.pass_name == "backward" else batch.error(run)
+
+    def versions(self) -> dict[str, str]:
+        return {"kernel_revision": kernel_revision()}
+
+    def to_json(self, choice: TileSet) -> Any:
+        return {name: tile.to_json() for name, tile in choice.items()}
+
+    def path(self) -> Path:
+        return self.job.folder / table_name(self.job.shape, self.job.gpu)
+
+    def write(self, results: Sequence[Result]) -> None:
+        guessed = replace(self._provenance, source="predicted")
+        table = {
+            result.cell: Entry(
+                result.choice, guessed if result.source == "untuned" else self._provenance
+            )
+            for result in results
+        }
+        measured = any(result.source != "untuned" for result in results)
+        try:
+            old = read_table(self.path()) if self.path().exists() and not measured else {}
+            head = next((entry.provenance for entry in old.values()), guessed)
+            merge_table(self.path(), dict(table), self._provenance if measured else head)
+        except ValueError as error:
+            raise TunerError(str(error)) from error
+        forget()
+
+    def closing_lines(self) -> list[str]:
+        folder = shlex.quote(str(self.job.folder.resolve()))
+        return ["To make MoELayer use it:", f"  export {FOLDER_VARIABLE}={folder}"]
+
+    @cached_property
+    def _provenance(self) -> Provenance:
+        job = self.job
+        routing = routing_identity(job.routing, job.shape) if job.device else "uniform"
+        return Provenance(job.source, job.gpu.name, triton.__version__, kernel_revision(), routing)
+
+    def _shortlists(self, cell: Cell) -> list[Family]:
+        """The families cut down to `max_trials` tiles a GEMM in all, the default's among them."""
+        default, job = self.default(cell), self.job
+        found = families(job.shape, cell.tokens, job.gpu, cell.pass_name)
+        heads = {TileSet(best(family)): family for family in found}
+        heads = {default if h.sorts == default.sorts else h: f for h, f in heads.items()}
+        limit = _FAR_BEHIND * self.predicted_us(cell, default)
+        order = sorted(heads, key=lambda head: head != default)
+        live = [head for head in order if self.predicted_us(cell, head) <= limit]
+        lists = {head: {name: [head[name]] for name in head} for head in live[: self.max_trials]}
+        for name in default:
+            rivals = [
+                (self.predicted_us(cell, head.swapped(name, tile)), head, tile)
+                for head in lists
+                for tile in heads[head][name]
+                if tile != head[name]
+            ]
+            rivals.sort(key=lambda rival: rival[0])
+            for us, head, tile in rivals[: self.max_trials - len(lists)]:
+                if us <= limit:
+                    lists[head][name].append(tile)
+        return [{name: tuple(tiles) for name, tiles in each.items()} for each in lists.values()]
+
+
+def resolve(target: Target, cell: Cell, choice: Choice) -> tuple[Target, Choice]:
+    """Who runs a choice: the job's target, but for `LAYER`."""
+    if choice != LAYER:
+        return target, choice
+    job = target.job
+    return MoeTarget(job), TileSet(tiles_for(job.shape, cell.tokens, job.gpu))
+
+
+def _diagonal(family: Family) -> Iterator[TileSet]:
+    """All GEMMs' best tiles, then their second best, and so on."""
+    for rank in range(max(map(len, family.values()))):
+        yield TileSet({name: tiles[min(rank, len(tiles) - 1)] for name, tiles in family.items()})
+
+
+def _hint_kind(tile: Tile) -> str:
+    """Whether a hint survives compilation depends on whether its load is pipelined."""
+    return f"{tile.kernel} {tile.num_stages > 1} {tile.cache_modifier}{tile.eviction_policy}"
+
+
+TARGET = MoeTarget
