@@ -3,7 +3,7 @@
 from moe.formats.weight import QuantizedWeight, quantize
 from moe.functional import fused_experts
 from moe.layer import MoELayer
-from moe.optimizer_state import OptimizerState
+from moe.optimizers import OptimizerState, clip_grad_norm_
 from moe.router import RouterStats
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "OptimizerState",
     "QuantizedWeight",
     "RouterStats",
+    "clip_grad_norm_",
     "fused_experts",
     "quantize",
     "register_transformers",

@@ -89,7 +89,7 @@ class Router(SplitModule):
 
     def stats(self, choice: Choice) -> RouterStats:
         logits = choice.logits.float()
-        experts, tokens = logits.shape[1], torch.sym_max(logits.shape[0], 1)
+        experts, tokens = logits.shape[1], max(logits.shape[0], 1)
         counts, scores = _count(choice.ids, experts), score(logits, self.rule.scoring)
         if self.rule.scoring == "sigmoid":
             scores = scores / (scores.sum(1, keepdim=True) + EPSILON)

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import os
 import runpy
 from contextlib import nullcontext
@@ -32,6 +33,7 @@ from tests.layer.oracle import (
 )
 
 make_mesh = cache(init_device_mesh)
+serial_numbers = itertools.count()
 
 
 class World(NamedTuple):
@@ -50,7 +52,7 @@ class World(NamedTuple):
         mode = "all_to_all" if "a2a" in self.names else "all_reduce"
         layer = make_layer(**{"device": self.device} | options, mesh=self.mesh(), ep_mode=mode)
         if "dp" in self.names:
-            fully_shard(layer, mesh=self.mesh()["dp"])
+            fully_shard(layer, mesh=self.mesh()["dp"], reshard_after_forward=True)
         return layer
 
     def layers(self, **options):
@@ -58,9 +60,9 @@ class World(NamedTuple):
         torch.manual_seed(0)
         whole, part = make_layer(**options, device=self.device), self.layer(**options)
         if "dp" in self.names:
-            dcp.save({"layer": whole}, checkpoint_id=self.folder / "whole")
-            dcp.load({"layer": part}, checkpoint_id=self.folder / "whole")
-            dist.barrier()
+            folder = self.folder / f"whole {next(serial_numbers)}"
+            dcp.save({"layer": whole}, checkpoint_id=folder)
+            dcp.load({"layer": part}, checkpoint_id=folder)
         else:
             part.load_state_dict(whole.state_dict())
         return whole, part
@@ -117,6 +119,17 @@ def outputs_and_gradients(world):
             x, rows, out = compare(world, whole, part, tokens)
             with torch.no_grad():
                 assert_close({"out": part(x[rows])}, {"out": out})
+
+
+def clipping(world):
+    whole, part = world.layers(**EVERYTHING)
+    compare(world, whole, part)
+    expected = torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.1)
+    norm = moe.clip_grad_norm_(part, 0.1) * (2 if "dp" in world.names else 1)
+    assert_close(
+        {"norm": norm, "router": full(part.router.weight.grad)},
+        {"norm": expected, "router": whole.router.weight.grad},
+    )
 
 
 def checkpointed(world):
@@ -249,7 +262,13 @@ def example(world):
     assert ours == pytest.approx(plain, rel=0.05)
 
 
-TRAINING = (outputs_and_gradients, first_values, resumed_with_another_split, selection_bias)
+TRAINING = (
+    outputs_and_gradients,
+    clipping,
+    first_values,
+    resumed_with_another_split,
+    selection_bias,
+)
 CASES = {
     2: {
         "tp": (*TRAINING, whole_and_own_state_dicts, quantised, wrong_splits),

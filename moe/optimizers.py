@@ -1,13 +1,43 @@
-"""An optimiser's state as torch.distributed.checkpoint must see it when layers are split."""
+"""The two parts of a training loop that must know which parameters are split over ranks."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moe.module import SplitModule
+from moe.parallel import Group, Split
 from moe.shards import Cuts, Shard, unwrap
+
+_WHOLE = Split(Group(), Group(), "all_reduce"), ()
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Clip the gradients' 2-norm, and return it, for a `model` that holds split `MoELayer`s.
+
+    torch's function would see this rank's experts only. Ranks would then clip by different factors,
+    and their copies of the other parameters would drift apart.
+    """
+    layouts, alike = _layouts(model), defaultdict(list)
+    for parameter in model.parameters():
+        if (grad := parameter.grad) is not None:
+            split, cuts = layouts.get(parameter, _WHOLE)
+            copies = split.tp_size * split.ep_size // math.prod(cut.ranks for cut in cuts)
+            alike[split, copies, getattr(grad, "device_mesh", None)].append(parameter)
+    total = torch.zeros(())
+    for (split, copies, mesh), parameters in alike.items():
+        norm: Any = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+        norm = norm if mesh is None else norm.full_tensor()  # FSDP has split them further.
+        total = total + split.tp.sum(split.ep.sum(norm.float().square() / copies))
+    total = total.sqrt()
+    for parameters in alike.values():
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
+    return total
 
 
 class OptimizerState:
@@ -41,20 +71,21 @@ class OptimizerState:
 
     def _convert(self, state: Any, change: Callable[..., Tensor]) -> dict[str, Any]:
         """A copy of `state` in which the split parameters' tensors have passed through `change`."""
-        cuts_of = {
-            parameter: module.cuts(name)
-            for module in self.model.modules()
-            if isinstance(module, SplitModule)
-            for name, parameter in module.named_parameters(recurse=False)
-        }
+        layouts = _layouts(self.model)
         entries = {name: dict(entry) for name, entry in state["state"].items()}
         for named, held in zip(state["param_groups"], self.optimizer.param_groups, strict=True):
             for name, parameter in zip(named["params"], held["params"], strict=True):
+                _, cuts = layouts.get(parameter, _WHOLE)
                 for key, value in entries.get(name, {}).items():
-                    if (
-                        (cuts := cuts_of.get(parameter))
-                        and isinstance(value, Tensor)
-                        and value.dim()
-                    ):
+                    if cuts and isinstance(value, Tensor) and value.dim():
                         entries[name][key] = change(value, parameter, cuts, f"{name}.{key}")
         return state | {"state": entries}
+
+
+def _layouts(model: nn.Module) -> dict[Tensor, tuple[Split, Cuts]]:
+    return {
+        parameter: (module.split, module.cuts(name))
+        for module in model.modules()
+        if isinstance(module, SplitModule)
+        for name, parameter in module.named_parameters(recurse=False)
+    }
