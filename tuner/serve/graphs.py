@@ -5,6 +5,7 @@ costs one step to set up where that takes minutes for a deep model.
 """
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -51,6 +52,8 @@ def run_and_record(step: _Step) -> tuple[Any, _Step]:
     with torch.cuda.stream(stream):
         first = step()
     torch.cuda.synchronize()
+    gc.collect()
+    gc.disable()  # Collecting an old graph would end the recording.
     try:
         with torch.cuda.graph(graph, stream=stream):
             output = step()
@@ -58,6 +61,8 @@ def run_and_record(step: _Step) -> tuple[Any, _Step]:
         raise
     except RuntimeError as error:
         raise _not_replayable(one_line(error)) from error
+    finally:
+        gc.enable()
 
     def replay() -> Any:
         graph.replay()
@@ -77,5 +82,5 @@ def _refill(held: dict[str, Any], inputs: dict[str, Any]) -> None:
 
 def _not_replayable(reason: str) -> TunerError:
     return TunerError(
-        f"this model cannot decode from a CUDA graph ({reason}): pass serve.compile=none or inductor"
+        f"this model cannot decode from a CUDA graph ({reason}): pass serve.compile=none"
     )

@@ -25,7 +25,7 @@ _EMBEDDING_STD = 32.0
 
 
 def weights_of(job: Job) -> str | None:
-    """The checkpoint to run; None for random weights. A hub id as `hf_model` gives only a config."""
+    """The checkpoint to run, if any. A hub id as `hf_model` gives only its config."""
     if job.serve.weights or not job.hf_model:
         return job.serve.weights
     return job.hf_model if any(Path(job.hf_model).expanduser().glob("*.safetensors")) else None

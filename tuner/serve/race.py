@@ -15,7 +15,7 @@ import triton
 from torch import Tensor
 
 from moe.hf import plugin
-from moe.tiles.lookup import table_paths, tables_from
+from moe.tiles.lookup import FOLDER_VARIABLE, table_paths, tables_from
 from moe.tiles.table import write_atomically
 from tuner.errors import TunerError
 from tuner.job import Job
@@ -78,8 +78,8 @@ def _tables(job: Job, contender: str) -> AbstractContextManager[object]:
         return nullcontext()
     if contender == "untuned":
         return tables_from([], shipped=False)
-    folders = [job.out / "tuned" / "moe", os.environ.get("MOE_TUNED_CONFIG_FOLDER")]
-    return tables_from([Path(folder) for folder in folders if folder], shipped=True)
+    folders = [job.out / "tuned" / "moe", os.environ.get(FOLDER_VARIABLE)]
+    return tables_from(Path(folder).expanduser() for folder in folders if folder)
 
 
 def _prompts(job: Job, model: Any, concurrency: int) -> Tensor:

@@ -1,0 +1,186 @@
+"""`experts_implementation="moe"` against transformers' own eager experts."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import moe
+from moe.reference import relative_error
+from tests.hf import stored, tiny
+from tests.hf.tiny import EXPERTS, HIDDEN, transformers
+
+
+@pytest.fixture(autouse=True)
+def registered():
+    moe.register_transformers()
+
+
+class Calls(TorchDispatchMode):
+    """The arguments of each forward call of our operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.arguments = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "moe" and "backward" not in operator.name():
+            self.arguments.append(args)
+        return operator(*args, **(kwargs or {}))
+
+    def saw(self, weight):
+        """Whether the kernels got that very memory."""
+        tensors = (arg for args in self.arguments for arg in args if isinstance(arg, torch.Tensor))
+        return any(tensor.data_ptr() == weight.data_ptr() for tensor in tensors)
+
+
+def routing(tokens, device, experts=EXPERTS):
+    gates, ids = torch.rand(tokens, experts, device=device).topk(2)
+    return ids, gates
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "fused"),
+    [
+        ("qwen3_moe", {}, True),
+        ("qwen3_moe", {"hidden_act": "gelu"}, True),
+        ("nemotron_h", {}, True),
+        ("gpt_oss", {}, True),
+        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, False),
+        ("qwen3_moe", {"hidden_act": "relu2"}, False),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, False),
+    ],
+)
+def test_outputs_and_gradients_equal_eager(family, fields, fused, device):
+    model = tiny.make_model(family, **fields).to(device)
+    block, x = tiny.moe_block(model), torch.randn(1, 7, HIDDEN, device=device, requires_grad=True)
+
+    def run():
+        output = tiny.block_output(block, x)
+        return output, *torch.autograd.grad(output.square().sum(), (x, *block.parameters()))
+
+    expected = run()
+    model.set_experts_implementation("moe")
+    with Calls() as calls:
+        actual = run()
+    assert max(map(relative_error, actual, expected)) < 1e-4
+    assert calls.saw(block.experts.down_proj) == fused
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("gpt_oss", {"limit": 1.0}),
+        ("qwen3_moe", {"_apply_gate": lambda projected: projected.chunk(2, -1)[0].tanh()}),
+    ],
+)
+def test_a_changed_gate_is_not_taken_for_ours(family, change):
+    model = tiny.make_model(family)
+    experts, inputs = tiny.moe_block(model).experts, (torch.randn(5, HIDDEN), *routing(5, "cpu"))
+    vars(experts).update(change)
+    model.set_experts_implementation("batched_mm")
+    expected = experts(*inputs)
+    model.set_experts_implementation("moe")
+    assert relative_error(experts(*inputs), expected) < 1e-5
+
+
+def test_sentinel_ids_add_nothing_and_the_inputs_dtype_comes_back(device):
+    model = tiny.make_model("mixtral").to(device, torch.bfloat16)
+    experts, x = tiny.moe_block(model).experts, torch.randn(2, HIDDEN, device=device)
+    ids, gates = torch.tensor([[1, EXPERTS], [EXPERTS] * 2], device=device), x.new_ones(2, 2)
+    expected = experts(x.bfloat16(), ids.clamp(max=1), gates * (ids < EXPERTS))
+    model.set_experts_implementation("moe")
+    output = experts(x, ids, gates)
+    assert output.dtype == torch.float32 and not output[1].any()
+    assert relative_error(output, expected) < 0.02
+
+
+def test_a_saved_model_generates_the_same_text_under_torch_compile(tmp_path, device):
+    stock = tiny.make_model("qwen3_moe", mlp_only_layers=[0]).to(device)
+    stock.save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, experts_implementation="moe"
+    )
+    counter = CompileCounterWithBackend("aot_eager")
+    compiling = transformers.CompileConfig(fullgraph=True, backend=counter, mode=None)
+    compiling._compile_all_devices = True
+    compiling.to_dict = lambda: {"fullgraph": True, "backend": counter}  # The default copies it.
+    prompts = torch.randint(64, (2, 4), device=device)
+    text = model.to(device).generate(
+        prompts, max_new_tokens=4, cache_implementation="static", compile_config=compiling
+    )
+    assert torch.equal(text, stock.generate(prompts, max_new_tokens=4))
+    assert counter.frame_count == 1 and "moe.experts" in counter.graphs[0].code
+
+
+def fp8_experts(device, fields, **quantization):
+    """The module that loading an fp8 checkpoint puts in, and an eager one with its weights."""
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    model = tiny.make_model("qwen3_moe", hidden_size=256, moe_intermediate_size=128, **fields)
+    twin = copy.deepcopy(tiny.moe_block(model).experts)
+    settings = transformers.FineGrainedFP8Config(**quantization)
+    replace_with_fp8_linear(model, quantization_config=settings)
+    model.set_experts_implementation("moe")
+    experts = tiny.moe_block(model).experts.to_empty(device="cpu")
+    twin._apply_gate, twin.config._experts_implementation = experts._apply_gate, "batched_mm"
+    for name in ("gate_up_proj", "down_proj"):
+        values, scales = getattr(experts, name).data, getattr(experts, f"{name}_scale_inv").data
+        plain = getattr(twin, name).data
+        for expert, (rows, depth) in enumerate([plain.shape[1:]] * EXPERTS):
+            if values.dtype == torch.int8:
+                parts, plain[expert] = stored.mxfp4(rows, depth)
+                values.view(torch.uint8)[expert] = parts["blocks"].flatten(1)
+                scales.view(torch.uint8)[expert] = parts["scales"]
+            else:
+                block = rows // scales.shape[1], depth // scales.shape[2]
+                parts, plain[expert] = stored.fp8(rows, depth, block, dtype=scales.dtype)
+                values[expert], scales[expert] = parts["weight"], parts["weight_scale"]
+        if settings.activation_scheme == "static":
+            getattr(experts, f"{name}_activation_scale").data.uniform_(0.02, 0.04)
+    return experts.to(device), twin.to(device)
+
+
+@pytest.mark.parametrize(
+    ("fields", "quantization", "fused"),
+    [
+        ({}, {}, True),
+        ({"swiglu_alpha": 1.702, "swiglu_limit": 7.0}, {"scale_fmt": "ue8m0"}, True),
+        ({}, {"weight_block_size": None, "activation_scheme": "static"}, True),
+        ({"expert_dtype": "fp4"}, {"scale_fmt": "ue8m0"}, True),
+        ({"swiglu_limit": 1.0}, {}, False),
+    ],
+)
+def test_fp8_experts_run_in_place_and_pass_gradients_on(fields, quantization, fused, device):
+    experts, twin = fp8_experts(device, fields, **quantization)
+    x, (ids, gates) = torch.randn(2, 256, device=device).bfloat16(), routing(2, device)
+    inputs = x.requires_grad_(), gates.requires_grad_()
+    with Calls() as calls:
+        output = experts(x, ids, gates)
+    expected, direction = twin(x.float(), ids, gates), torch.randn_like(x)
+    assert output.dtype == x.dtype and relative_error(output, expected) < 0.06
+    assert calls.saw(experts.down_proj) == fused
+    gradients = (torch.autograd.grad(y, inputs, direction.to(y)) for y in (output, expected))
+    assert max(map(relative_error, *gradients)) < 0.08
+
+
+def test_fp8_experts_compile_to_one_graph(device):
+    experts, _ = fp8_experts(device, {})
+    inputs = torch.randn(1, 256, device=device).bfloat16(), *routing(1, device)
+    with torch.no_grad():
+        compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+        assert torch.equal(compiled(*inputs), experts(*inputs))
+
+
+def test_fine_tuning_under_autocast_follows_the_stock_model(device):
+    model = tiny.make_model("mixtral", router_jitter_noise=0.0).to(device).train()
+    tokens, gradients = torch.randint(64, (1, 6), device=device), []
+    for implementation in ("eager", "moe"):
+        model.set_experts_implementation(implementation)
+        with torch.autocast(device, torch.bfloat16):
+            loss = F.cross_entropy(model(tokens).logits[0], tokens[0])
+        gradients.append(torch.autograd.grad(loss, tiny.moe_block(model).experts.gate_up_proj)[0])
+    assert gradients[1].dtype == torch.float32 and relative_error(*gradients) < 0.05
