@@ -1,33 +1,93 @@
-"""The cost model: what a tile should take, in microseconds."""
+"""The cost model: what a tile should take, in microseconds.
 
-import math
+A GEMM is bound by memory, by its multiprocessors' throughput, or by the latency of each program's
+steps. The constants of each kind of kernel are fitted to timings by `python -m tuner.calibrate`.
+"""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from moe.formats.registry import FORMATS
 from moe.tiles.gpu import Gpu
-from moe.tiles.limits import multiplies_fp8, operand_bytes
+from moe.tiles.limits import multiplies_fp8
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile, Tiles
+from moe.tiles.work import Work, count_work, kind_of
+
+CALIBRATION = Path(__file__).with_name("calibration.json")
+
+_SMALL_KERNEL_US = 1.7  # what one more launch in a graph costs
+_SORT_US = 2.5
+
+
+class Constants(NamedTuple):
+    """The defaults are where a fit starts. Unless they are factors, they are in microseconds."""
+
+    launch: float = 1.5
+    read: float = 1.08  # factors on the datasheet's times
+    reread: float = 0.5
+    write: float = 1.1
+    matrix: float = 1.3
+    fetch: float = 0.01  # for 1 kB from L2
+    threaded: float = 0.002  # more for 1 kB that threads copy
+    widen: float = 0.01  # for a thousand weights
+    rescale: float = 0.005  # for a thousand partial sums
+    step: float = 0.01
+    output: float = 0.02  # for a thousand
+    tile: float = 0.1
+    idle: float = 0.05
+    latency: float = 0.6  # of a load
+    alone: float = 1.0  # factor on a step's time when a program cannot hide behind others
+    restart: float = 1.5
+    tail: float = 0.5  # the share of a tile's time that passes with others already done
+    blend: float = 4.0  # the higher, the better the three bounds overlap
+
+
+def time_us(work: Work, c: Constants) -> Any:
+    """Only arithmetic, so that the fit can pass tensors."""
+    memory = c.read * work.read_us + c.reread * work.reread_us + c.write * work.write_us
+    fetch = c.fetch * (work.weight_kb + work.activation_kb)
+    compute = c.matrix * work.matrix_us + c.widen * work.widened + c.rescale * work.rescaled
+    compute += c.step + c.threaded * work.threaded * work.weight_kb
+    step = _largest(4, fetch, compute)
+    ending = c.tile + c.output * work.outputs
+    each = work.tiles / work.multiprocessors
+    throughput = (work.steps * step + ending) * _largest(8, each + c.tail * each / (each + 1), 1)
+    throughput += c.idle * work.idle / work.multiprocessors
+    serial = work.steps * _largest(4, c.latency / work.ahead, c.alone * step * 4 / work.warps)
+    serial += c.restart * work.restarts + ending
+    waves = each / work.resident
+    latency = serial * _largest(8, waves + c.tail * waves / (waves + 1), 1)
+    return c.launch + _largest(c.blend, memory, throughput, latency)
+
+
+def gemm_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float:
+    """One GEMM, with the quantising and combining that its tile needs."""
+    us = time_us(count_work(name, tile, shape, tokens, gpu), _constants()[kind_of(tile)])
+    return us + extra_us(name, tile, shape, tokens, gpu)
+
+
+def extra_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float:
+    """The small kernels that come with a tile."""
+    rows, moved = shape.local_rows(tokens), []
+    if name == "up" and multiplies_fp8(tile, shape):
+        moved.append(3 * tokens * shape.hidden_size)
+    # A down tile is taken to quantise if the up tile does.
+    if name == "up" and multiplies_fp8(tile, shape) and not _quantizes_hidden(tile, shape):
+        moved.append(3 * tokens * shape.top_k * shape.intermediate_size)
+    if name in ("down", "grad_input") and tile.kernel != "vector":
+        moved.append(2 * (rows + tokens) * shape.hidden_size)
+    return sum(_SMALL_KERNEL_US + 1.1 * size / gpu.tb_per_s / 1e6 for size in moved)
 
 
 def predict_us(tiles: Tiles, shape: Shape, tokens: int, gpu: Gpu) -> float:
     """The predicted time of a whole pass."""
-    sort = 4.0 * any(tile.sorts for tile in tiles.values())
-    return sort + sum(gemm_us(name, tile, shape, tokens, gpu) for name, tile in tiles.items())
-
-
-def gemm_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float:
-    gemm, rows = shape.gemm(name), shape.local_rows(tokens)
-    touched = shape.num_experts * (1 - (1 - shape.top_k / shape.total_experts) ** tokens)
-    blocks = max(touched, rows / tile.block_m + touched / 2)
-    columns = math.ceil(gemm.columns / tile.block_n) * tile.block_n
-    activation, weight = operand_bytes(name, tile, shape)
-    memory = touched * gemm.columns * gemm.depth * weight / gpu.tb_per_s / 1e6
-    rate = (
-        gpu.tflops * (1 + multiplies_fp8(tile, shape)) * (0.7 if tile.kernel == "hopper" else 0.6)
-    )
-    matrix = 2 * blocks * tile.block_m * columns * gemm.depth / rate / 1e6
-    feed = blocks * columns * gemm.depth * (weight + activation * tile.block_m / tile.block_n)
-    return (memory**4 + matrix**4 + (feed / gpu.tb_per_s / 2.5e6) ** 4) ** 0.25
+    us = sum(gemm_us(name, tile, shape, tokens, gpu) for name, tile in tiles.items())
+    if any(tile.sorts for tile in tiles.values()):
+        us += _SORT_US * (1 + tokens * shape.top_k / 2048) ** 0.5
+    return us
 
 
 def floor_us(
@@ -37,3 +97,19 @@ def floor_us(
     weights = shape.hidden_size * shape.intermediate_size * (2 + shape.gated)
     moved = touched * weights * FORMATS[shape.format].bits / 8 + 4 * tokens * shape.hidden_size
     return max(moved / tb_per_s, 2 * rows * weights / tflops) / 1e6
+
+
+def _quantizes_hidden(tile: Tile, shape: Shape) -> bool:
+    return tile.block_n // (1 + shape.gated) == shape.down_block[1]
+
+
+def _largest(sharpness: Any, *values: Any) -> Any:
+    """A smooth maximum: bounds that are close to each other hinder each other."""
+    return sum(value**sharpness for value in values) ** (1 / sharpness)
+
+
+@cache
+def _constants() -> dict[str, Constants]:
+    return {
+        kind: Constants(**c) for kind, c in json.loads(CALIBRATION.read_text())["kinds"].items()
+    }
