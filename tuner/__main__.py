@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 import hydra
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
 from tuner.app import run_job
 from tuner.compat import translate
-from tuner.errors import TunerError
 from tuner.schema import CONF, Config
 from tuner.summary import SweepSummary
 
@@ -32,7 +31,7 @@ def main() -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print at length.
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(run_job)()
-    except (TunerError, OSError) as error:
+    except OSError as error:
         return _fail(str(error))
     except (HydraException, OmegaConfBaseException) as error:
         return _fail(explain(error))
@@ -44,12 +43,17 @@ def main() -> int:
 def explain(error: Exception) -> str:
     """One of Hydra's messages as one line, with the remedy."""
     first = str(error).strip().partition("\n")[0]
-    if isinstance(error, MissingConfigException) and error.options:
+    if isinstance(error, MissingConfigException):
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        return f"{group}={name} is unknown: use one of {', '.join(error.options)}"
+        if options := re.findall(r"^\t([\w-]+)$", str(error), re.MULTILINE):
+            return f"{group}={name} is unknown: use one of {', '.join(options)}"
+    if isinstance(error, OverrideParseException):
+        return f"cannot read {error.override!r}: write name=value, and a list as 'name=[1,2]'"
     if unknown := re.match(r"Could not override '([^']*)'", first):
-        close = difflib.get_close_matches(unknown[1], list(_names(asdict(Config()))), n=1)
-        remedy = f"did you mean {close[0]}=?" if close else "--help lists those that exist"
+        close = difflib.get_close_matches(unknown[1], list(_names(asdict(Config()))), n=2)
+        remedy = (
+            f"did you mean {'= or '.join(close)}=?" if close else "--help lists those that exist"
+        )
         return f"{unknown[1]}= is no override: {remedy}"
     if first.startswith("Ambiguous value"):
         return f"{first}: add --multirun for one job each, or write a list as 'name=[1,2]'"

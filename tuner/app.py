@@ -29,9 +29,9 @@ def run_job(config: DictConfig) -> None:
                 folder
             )
     except (TunerError, OSError) as error:
-        if not sweeping:
-            raise
         print(f"error: {error}", file=sys.stderr, flush=True)
+        if not sweeping:
+            sys.exit(1)
         Summary(name, f"failed: {error}", failed=True).save(folder)
 
 

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from moe.formats.registry import PLAIN
 from moe.hf.config import read_config, read_sizes
-from moe.tiles.gpu import Gpu
+from moe.tiles.gpu import INTERPRETER, Gpu
 from moe.tiles.ranking import BATCH_SIZES
 from moe.tiles.shape import Shape
 from tuner.errors import TunerError
@@ -21,6 +21,7 @@ from tuner.job import Job, split_shape
 from tuner.schema import CONF, Config, HardwareConfig
 from tuner.workload import check_blocks
 
+_GRID_MODEL = "qwen3_235b"  # A benchmark grid names its own shapes, but a job needs one.
 _ROUTER_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in PLAIN}
 
 
@@ -41,11 +42,15 @@ def make_job(composed: DictConfig, choices: Mapping[str, Any], overrides: Sequen
     """`choices` names the file taken from each group."""
     config = OmegaConf.to_object(composed)
     assert isinstance(config, Config)
-    gpu, device = _find_gpu(config.hw)
-    layer = _layer(config, choices.get("model"))
+    model = choices.get("model")
+    if config.mode == "bench" and config.bench.grid and not (model or config.hf_model):
+        return compose_job([f"model={_GRID_MODEL}", *overrides])
+    layer = _layer(config, model)
+    on_cpu = config.mode == "serve" and config.serve.device == "cpu"
+    gpu, device = (INTERPRETER, None) if on_cpu else _find_gpu(config.hw)
     sizes = _listed("batch_sizes", config.batch_sizes, int)
     return Job(
-        model=choices.get("model") or config.hf_model or "custom",
+        model=model or config.hf_model or "custom",
         layer=layer,
         shape=_shape(config, layer),
         gpu=gpu,

@@ -72,6 +72,11 @@ def token_counts(shape: Shape, gpu: Gpu) -> list[int]:
     return sorted(counts - {0})
 
 
+def user_folders() -> list[Path]:
+    """The folder that the environment names, if it names one."""
+    return [Path(folder).expanduser()] if (folder := os.environ.get(FOLDER_VARIABLE)) else []
+
+
 @contextmanager
 def tables_from(folders: Iterable[Path | str], shipped: bool = True) -> Iterator[None]:
     """Meanwhile, the whole process looks in `folders` in place of the user's folder."""
@@ -146,7 +151,7 @@ def _sources(where: _Where, shape: Shape, gpu: Gpu) -> tuple[_Source, ...]:
     if not shape.standard_layout:  # Tables are tuned on the standard one.
         return ()
     if not isinstance(where, _Places):
-        where = _Places((Path(where).expanduser(),) if where else (), shipped=True)
+        where = _Places(tuple(user_folders()), shipped=True)
         if where.folders and not where.folders[0].is_dir():
             warnings.warn(f"{FOLDER_VARIABLE}={where.folders[0]} is not a folder", stacklevel=2)
     folders = (*where.folders, *[SHIPPED] * where.shipped)
