@@ -1,0 +1,85 @@
+"""What is read off a contender: each function makes a lap, which gives one reading."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from tuner.bench.contenders import Cell
+from tuner.timing import GraphClock, Lap, Run
+
+Meter = Callable[[Cell, Run], Lap]
+
+_HOST_CALLS = 32  # few enough that the launch queue never fills
+_HEAD_START_CYCLES = 2_000_000
+
+
+@cache
+def _clock() -> GraphClock:
+    return GraphClock()
+
+
+def graph_time(cell: Cell, run: Run) -> Lap:
+    calls = len(cell.batch.calls)
+    run(calls - 1)  # Nothing may compile or load during a capture.
+    return _clock().record(run, calls)
+
+
+def host_time(cell: Cell, run: Run) -> Lap:
+    """How long an eager call keeps Python busy."""
+    calls = len(cell.batch.calls)
+
+    def lap() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for index in range(_HOST_CALLS):
+            run(index % calls)
+        return (time.perf_counter() - start) * 1e6 / _HOST_CALLS
+
+    return lap
+
+
+def step_time(cell: Cell, run: Run) -> Lap:
+    """Forward plus backward, eagerly: a peer that waits for the host cannot be captured."""
+    calls = len(cell.batch.calls)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def lap() -> float:
+        torch.cuda._sleep(_HEAD_START_CYCLES)  # In training the host runs ahead of the GPU.
+        start.record()
+        for index in range(calls):
+            cell.gradients(index, run(index))
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / calls
+
+    return lap
+
+
+def peak_memory(cell: Cell, run: Run) -> Lap:
+    """The most that a call holds at once, its output included."""
+
+    def lap() -> float:
+        torch.cuda.reset_peak_memory_stats()
+        before = _requested("current")
+        run(0)
+        return _requested("peak") - before
+
+    return lap
+
+
+def kept_memory(cell: Cell, run: Run) -> Lap:
+    """What the forward pass leaves behind for the backward pass, beyond inputs and output."""
+
+    def lap() -> float:
+        before = _requested("current")
+        out = run(0)
+        return _requested("current") - before - out.nbytes
+
+    return lap
+
+
+def _requested(which: str) -> int:
+    """Bytes as they were asked for. The allocator's blocks would depend on what ran before."""
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]
