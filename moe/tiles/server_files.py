@@ -59,9 +59,11 @@ def tile_of(entry: Entry) -> Tile:
     """An entry's blocks, group, warps and stages. Triton's defaults fill in the last two."""
     if not isinstance(entry, Mapping):
         raise ValueError(f"{entry!r} is no tile: expected an object with BLOCK_SIZE_M")
-    for key in entry:
+    for key, value in entry.items():
         if key not in TILE_KEYS + OPTION_KEYS:
             raise ValueError(f"unknown key {key!r}: use {', '.join(TILE_KEYS + OPTION_KEYS)}")
+        if not isinstance(value, int | str):
+            raise ValueError(f"{key}={value!r}: expected a whole number")
     return Tile.from_json({key: entry[key] for key in TILE_KEYS if key in entry})
 
 

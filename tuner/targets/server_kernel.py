@@ -99,8 +99,8 @@ def entry_points(server: Server) -> Iterator[None]:
         raise
     except (ImportError, AttributeError, TypeError) as error:
         raise ServerError(
-            f"{server.title} {installed_version(server)} lacks an entry point that the tuner calls "
-            f"({error}). It was tested with {server.title} {server.tested}: "
+            f"the tuner cannot call {server.title} {installed_version(server)} "
+            f"({' '.join(str(error).split())}). It was tested with {server.title} {server.tested}: "
             f"pip install {server.package}=={server.tested}"
         ) from error
 
