@@ -40,6 +40,8 @@ class Format:
     step: Any  # device function: one step of the main loop, on unquantised activations
     fp8_step: Any = None  # the same on fp8 activations, if the format has such a path
     widen: Any = None  # device function: stored values to 16-bit floats, for `scaled`'s steps
+    # Machine instructions that widening a weight takes, without the main loop's own.
+    widening_cost: float = 0.0
     block: Extent | None = None  # what `quantize` gives by default
     scaling: Scaling | None = None
     # (one expert's weight [rows, depth], **options) -> its tensors, by `Projection`'s field names

@@ -9,9 +9,14 @@ import triton.language as tl
 
 
 @triton.constexpr_function
-def placing_ptx(bits: int, shift: int, mask: int, fill: int) -> str:
-    """`place_bits` on the four bytes of the last operand, with two results in each other one."""
-    if bits == 8:  # A selector of 8 or more repeats its byte's sign.
+def placing_ptx(bits: int, width: int, shift: int, mask: int, fill: int) -> str:
+    """`place_bits` on the `width` bytes of the last operand, with two results in each other one.
+
+    In `prmt`, a selector digit of 8 or more repeats the sign of the byte that it names.
+    """
+    if bits == 8 and width == 2:
+        first, pairs = "mov.b32 moved, {$1, $1};", [("moved, moved", 0x9180)]
+    elif bits == 8:
         first, pairs = "", [("$2, $2", 0x9180), ("$2, $2", 0xB3A2)]
     elif mask < 16 and shift == 0:  # No sign is kept, so the codes stay at the bottom of a byte.
         first = "shr.u32 moved, $4, 4;"
@@ -46,13 +51,14 @@ def place_bits(
     """The floats whose bits are `code << SHIFT & MASK | FILL`, for each sign-extended code.
 
     Bytes [n, depth * BITS / 8] give [n, depth]. MASK must clear the bits below SHIFT, and 4-bit
-    codes need a SHIFT of 4 or more unless MASK keeps only the code.
+    codes need a SHIFT of 4 or more unless MASK keeps only the code. PTX is `Matrix.ptx`.
     """
     stored = stored.to(tl.int8, bitcast=True)
-    if PTX:
-        ASM: tl.constexpr = placing_ptx(BITS, SHIFT, MASK, FILL)
+    if PTX > 0:
+        ASM: tl.constexpr = placing_ptx(BITS, PTX, SHIFT, MASK, FILL)
         if BITS == 8:
-            placed = tl.inline_asm_elementwise(ASM, "=r,=r,r", [stored], tl.int16, True, 4)
+            OPERANDS: tl.constexpr = "=r,h" if PTX == 2 else "=r,=r,r"
+            placed = tl.inline_asm_elementwise(ASM, OPERANDS, [stored], tl.int16, True, PTX)
         else:
             pairs = tl.inline_asm_elementwise(ASM, "=r,=r,=r,=r,r", [stored], tl.int32, True, 4)
             placed = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
@@ -76,6 +82,33 @@ def constant(VALUE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     return tl.full([], VALUE, tl.float32).to(DTYPE)
 
 
+@triton.constexpr_function
+def arithmetic_ptx(operation: str, dtype: tl.dtype) -> str:
+    if dtype == tl.float16:
+        return f"{operation}.rn.f16x2 $0, $1, $2;"
+    # sm_80's only bf16 arithmetic is fma, so multiply by -1 or add -0.
+    pair, operands = (0xBF80BF80, "$2, c, $1") if operation == "sub" else (0x80008000, "$1, $2, c")
+    return f"{{.reg .b32 c; mov.b32 c, {pair:#x}; fma.rn.bf16x2 $0, {operands};}}"
+
+
+@triton.jit
+def paired(
+    left: tl.tensor, OPERATION: tl.constexpr, right: tl.tensor, PTX: tl.constexpr
+) -> tl.tensor:
+    """Subtract ("sub") or multiply ("mul") 16-bit floats, two to a register.
+
+    Left to itself, LLVM may pick other pairs, and then spends more on moves than on arithmetic.
+    """
+    if PTX > 0:
+        ASM: tl.constexpr = arithmetic_ptx(OPERATION, left.dtype)
+        result = tl.inline_asm_elementwise(ASM, "=r,r,r", [left, right], left.dtype, True, 2)
+    elif OPERATION == "sub":
+        result = left - right
+    else:
+        result = left * right
+    return result
+
+
 @triton.jit
 def widen_floats(
     stored: tl.tensor,
@@ -92,4 +125,4 @@ def widen_floats(
     SHIFT: tl.constexpr = DTYPE.fp_mantissa_width - MANTISSA
     MASK: tl.constexpr = 0x8000 | ((1 << (BITS - 1)) - 1) << SHIFT
     correction = constant(2.0 ** (DTYPE.exponent_bias - BIAS), DTYPE)
-    return place_bits(stored, BITS, SHIFT, MASK, 0, DTYPE, PTX) * correction
+    return paired(place_bits(stored, BITS, SHIFT, MASK, 0, DTYPE, PTX), "mul", correction, PTX)

@@ -94,6 +94,7 @@ FP8 = Format(
     widening_step,
     fp8_step=_fp8_step,
     widen=widen_fp8,
+    widening_cost=2.0,
     block=(BLOCK, BLOCK),
     scaling=Scaling(_block, "[E, rows / 128, depth / 128] rounded up, or a finer power of two"),
     quantize=_quantize,

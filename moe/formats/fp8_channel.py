@@ -23,6 +23,7 @@ FP8_CHANNEL = Format(
     widening_step,
     fp8_step=unscaled_step,
     widen=widen_fp8,
+    widening_cost=2.0,
     block=(1, 0),
     scaling=Scaling(_block, "[E, rows, 1]"),
     quantize=_quantize,

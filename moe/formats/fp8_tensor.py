@@ -41,6 +41,7 @@ FP8_TENSOR = Format(
     widening_step,
     fp8_step=unscaled_step,
     widen=widen_fp8,
+    widening_cost=2.0,
     block=(0, 0),
     scaling=Scaling(
         _block, "[E, 1, 1], or [E, 2, 1] for two halves of the rows", optional=("input_scale",)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import FLOATS, Extent, Format, Scaling, spread
-from moe.formats.bits import constant, integer_fill, place_bits
+from moe.formats.bits import constant, integer_fill, paired, place_bits
 from moe.formats.operands import Matrix
 from moe.formats.packing import (
     extremes,
@@ -55,10 +55,12 @@ def _widen(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexpr) 
     FILL: tl.constexpr = integer_fill(DTYPE)
     codes = place_bits(stored, 4, 0, 0xF, FILL, DTYPE, w.ptx)
     if zeros is None:
-        weights = codes - constant(2.0**DTYPE.fp_mantissa_width + _SYMMETRIC_ZERO, DTYPE)
+        offset = constant(2.0**DTYPE.fp_mantissa_width + _SYMMETRIC_ZERO, DTYPE)
+        weights = paired(codes, "sub", offset, w.ptx)
     else:
         offsets = (zeros.to(tl.int16) + FILL).to(DTYPE, bitcast=True)
-        weights = (by_group(codes, zeros) - offsets[:, :, None]).reshape(codes.shape)
+        weights = paired(by_group(codes, zeros), "sub", offsets[:, :, None], w.ptx)
+        weights = weights.reshape(codes.shape)
     return weights
 
 
@@ -69,6 +71,7 @@ INT4 = Format(
     load_widened,
     widening_step,
     widen=_widen,
+    widening_cost=1.75,
     block=(1, GROUP),
     scaling=Scaling(
         _block, "[E, rows, depth / group] for a power of two, or [E, rows, 1]", FLOATS, ("zeros",)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import FLOATS, Format, Scaling, spread
-from moe.formats.bits import integer_fill, place_bits
+from moe.formats.bits import integer_fill, paired, place_bits
 from moe.formats.operands import Matrix
 from moe.formats.packing import group_block, magnitudes, row_groups
 from moe.formats.scaled import load_widened, widening_step
@@ -26,7 +26,7 @@ def _widen(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexpr) 
     """The low seven bits, less 128 if the sign bit is set: bf16 cannot hold all eight at once."""
     FILL: tl.constexpr = integer_fill(DTYPE)
     low = place_bits(stored, 8, 0, 0x7F, FILL, DTYPE, w.ptx)
-    return low - place_bits(stored, 8, 0, 0x80, FILL, DTYPE, w.ptx)
+    return paired(low, "sub", place_bits(stored, 8, 0, 0x80, FILL, DTYPE, w.ptx), w.ptx)
 
 
 INT8 = Format(
@@ -36,6 +36,7 @@ INT8 = Format(
     load_widened,
     widening_step,
     widen=_widen,
+    widening_cost=2.0,
     block=(1, 0),
     scaling=Scaling(
         row_groups, "[E, rows, 1], or [E, rows, depth / group] for a power of two", FLOATS

@@ -10,10 +10,18 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import Extent, Format, Scaling, block_size, spread
-from moe.formats.bits import widen_floats
-from moe.formats.operands import Matrix
+from moe.formats.bits import place_bits, widen_floats
+from moe.formats.operands import (
+    Block,
+    Matrix,
+    Rows,
+    load_activations,
+    load_weights,
+    product,
+    weight_rows,
+)
 from moe.formats.packing import magnitudes, pack_nibbles, unpack_nibbles
-from moe.formats.scaled import load_widened, widening_step
+from moe.formats.scaled import load_groups, load_widened, scale_groups, widening_step
 
 GROUP = 32
 BIAS = 127
@@ -45,13 +53,36 @@ def _widen(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexpr) 
     return widen_floats(stored, 4, 1, 1, DTYPE, w.ptx)
 
 
+@triton.jit
+def _step(
+    acc: tl.tensor, a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """With few rows, unpacking sets the pace, so one product a weight replaces the usual two.
+
+    The codes' bits stand for 2 ** -126 of their values in bf16. A scale has no room for all of that
+    factor, so it takes half and the far fewer partial products take the rest.
+    """
+    if a.data.dtype.element_ty == tl.bfloat16 and TILE.block_k >= 8 * TILE.block_m:
+        rows, present = weight_rows(w, block.column, TILE)
+        codes = place_bits(load_weights(w, block, k, TILE), 4, 6, 0x81C0, 0, tl.bfloat16, w.ptx)
+        stored = load_groups(w.scales, w, block.expert, rows, present, k, TILE)
+        exponents = tl.minimum(stored.to(tl.int32) + 63, 255)
+        scales = (exponents << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)
+        weights = scale_groups(codes, scales, w)
+        acc += product(load_activations(a, w, block, k, TILE), weights, None, TILE) * 2.0**63
+    else:
+        acc = widening_step(acc, a, w, block, k, TILE)
+    return acc
+
+
 MXFP4 = Format(
     "mxfp4",
     4,
     (torch.uint8,),
     load_widened,
-    widening_step,
+    _step,
     widen=_widen,
+    widening_cost=2.5,
     block=(1, GROUP),
     scaling=Scaling(
         _block, "[E, rows, depth / 32] rounded up, or a finer power of two", (torch.uint8,)

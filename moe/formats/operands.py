@@ -55,7 +55,7 @@ class Matrix(NamedTuple):
     groups: Any = None  # scales across a row
     packing: Any = _ONE  # weights in an element of `data`
     fnuz: Any = None  # fp8 is AMD's variant; `data` holds bytes where the GPU lacks the type
-    ptx: Any = None  # the GPU is NVIDIA's
+    ptx: Any = None  # on NVIDIA's GPUs, how many 8-bit weights a thread holds in a row; else 0
 
 
 class Block(NamedTuple):

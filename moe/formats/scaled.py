@@ -6,6 +6,7 @@ A scale that covers a whole row is left out of the main loop, and `scale_outputs
 import triton
 import triton.language as tl
 
+from moe.formats.bits import paired
 from moe.formats.operands import (
     Block,
     Matrix,
@@ -23,7 +24,7 @@ from moe.formats.operands import (
 
 
 @triton.jit
-def _load_groups(
+def load_groups(
     table,
     w: Matrix,
     expert: tl.tensor,
@@ -55,6 +56,16 @@ def by_group(weights: tl.tensor, groups: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def scale_groups(weights: tl.tensor, scales: tl.tensor, w: Matrix) -> tl.tensor:
+    """16-bit `weights` [n, depth] times `scales` [n, groups], of the same type or fp32."""
+    if scales.dtype == weights.dtype:
+        scaled = paired(by_group(weights, scales), "mul", scales[:, :, None], w.ptx)
+    else:
+        scaled = (by_group(weights, scales) * scales[:, :, None]).to(weights.dtype)
+    return scaled.reshape(weights.shape)
+
+
+@triton.jit
 def _widen(
     stored: tl.tensor,
     w: Matrix,
@@ -68,7 +79,7 @@ def _widen(
     if w.zeros is None:
         weights = w.widen(stored, None, w, DTYPE)
     else:
-        zeros = _load_groups(w.zeros, w, expert, rows, present, k, TILE)
+        zeros = load_groups(w.zeros, w, expert, rows, present, k, TILE)
         weights = w.widen(stored, zeros, w, DTYPE)
     return weights
 
@@ -106,13 +117,12 @@ def widening_step(
         scales = load_scales(w, block.expert, rows, k, present)
         acc += product(activations, weights, None, TILE) * per_column(scales, TILE)
     else:
-        stored_scales = _load_groups(w.scales, w, block.expert, rows, present, k, TILE)
-        scales = scale_value(stored_scales)[:, :, None]
+        stored_scales = load_groups(w.scales, w, block.expert, rows, present, k, TILE)
+        scales = scale_value(stored_scales)
         # fp16 would lose the digits of a small scale that is stored with a wider exponent.
         if tl.bfloat16 == DTYPE or stored_scales.dtype == DTYPE or stored_scales.dtype.is_int():
             scales = scales.to(DTYPE)
-        scaled = (by_group(weights, stored_scales) * scales).to(DTYPE)
-        acc = product(activations, scaled.reshape(TILE.block_n, TILE.block_k), acc, TILE)
+        acc = product(activations, scale_groups(weights, scales, w), acc, TILE)
     return acc
 
 

@@ -54,7 +54,7 @@ def prepare(a: Rows, weights: Projection, parts: int, tile: Tile, gpu: Gpu) -> t
         _FLAGS[depth % tile.block_k == 0],
         format.load,
         format.fp8_step if group else format.step,
-        *(() if scales is None or group else _widening(weights, scales, gpu)),
+        *(() if scales is None or group else _widening(weights, scales, tile, gpu)),
     )
 
 
@@ -70,9 +70,11 @@ def _as_fp8(a: Rows, weights: Projection, group: int, gpu: Gpu) -> Rows:
     return quantize_rows(a.data, group, dtype, gpu, weights.input_scale, 1 + (stored != dtype))
 
 
-def _widening(weights: Projection, scales: Tensor, gpu: Gpu) -> tuple[Any, ...]:
+def _widening(weights: Projection, scales: Tensor, tile: Tile, gpu: Gpu) -> tuple[Any, ...]:
     """`Matrix`'s fields from `widen` on."""
     values, zeros = weights.values, weights.zeros
+    # Hopper's warp-group instruction takes its operand in pairs. Any width gives the same numbers.
+    pairs = gpu.capability == 90 and tile.swap and tile.block_n >= 64 and tile.num_warps >= 4
     return (
         weights.format.widen,
         None if zeros is None else zeros.contiguous(),
@@ -80,5 +82,5 @@ def _widening(weights: Projection, scales: Tensor, gpu: Gpu) -> tuple[Any, ...]:
         size(scales.shape[2]),
         _constant(8 // weights.format.bits),
         _FLAGS[values.dtype == torch.float8_e4m3fnuz],
-        _FLAGS[gpu.capability > 0],
+        _constant(0 if gpu.capability == 0 else 2 if pairs else 4),
     )

@@ -62,8 +62,9 @@ def _partial_sums(
     total = tl.zeros([rows.shape[0], CHUNKS], tl.float32)
     for k in tl.range(0, w.depth, TILE.block_k, loop_unroll_factor=TILE.num_stages):
         depths = k + tl.arange(0, TILE.block_k)[None, :]
-        weights = w.load(w, first, stacked, present, k, TILE)
         values = tl.load(vectors + depths, vector_mask & (depths < w.depth), 0.0)
+        # Triton keeps the later load's layout, and moves the other through shared memory.
+        weights = w.load(w, first, stacked, present, k, TILE)
         products = weights.to(tl.float32) * values.to(tl.float32)
         sums = tl.sum(products.reshape(rows.shape[0], CHUNKS, CHUNK), 2)
         if w.block_depth > 0:

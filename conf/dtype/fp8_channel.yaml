@@ -1,0 +1,2 @@
+# fp8 weights with a scale for each row; activations quantised by token
+format: fp8_channel

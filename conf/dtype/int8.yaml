@@ -1,0 +1,2 @@
+# int8 weights with a scale for each row; 16-bit activations
+format: int8
