@@ -18,8 +18,7 @@ def candidates(name: str, shape: Shape, gpu: Gpu) -> tuple[Tile, ...]:
     if name in WEIGHT_GRADIENTS:
         tiles = [*_weight_gradient(), *_hopper(name, 64)]
     else:
-        tiles = [*_matrix(name, shape, gpu), *_hopper(name, _step_depth(name, shape))]
-        tiles += _vector(name, shape)
+        tiles = [*_matrix(name, shape, gpu), *_vector(name, shape)]
     return tuple(tile for tile in dict.fromkeys(tiles) if not refusal(name, tile, shape, 1, gpu))
 
 
@@ -32,53 +31,55 @@ def hint_variants(tile: Tile) -> list[Tile]:
     return variants + [replace(plain, eviction_policy=policy) for policy in EVICTION_POLICIES[1:]]
 
 
-def _step_depth(name: str, shape: Shape) -> int:
-    """The depth of 128 bytes of activations, or of one scale if that is less."""
-    if name in FORWARD and FORMATS[shape.format].fp8_step is not None:
-        return min(128, shape.scale_block(name)[1] or 128)
-    return 32 if shape.format == "fp32" else 64
+def _matrix(name: str, shape: Shape, gpu: Gpu) -> list[Tile]:
+    """The tiles of the kernels that use the matrix units. A step is 128 or 256 bytes deep."""
+    format, tma = FORMATS[shape.format], gpu.has_tma and shape.standard_layout
+    if format.bits == 32:
+        return [Tile(m, 64, 32, num_stages=2) for m in (16, 64)]
+    if format.bits == 16 or name not in FORWARD:
+        tiles = [*_few_rows(name, (64, 128), tma), *_many_rows(64, tma), *_hopper(name, 64)]
+        return [*tiles, Tile(128, 256, 64, 8, 8, 4, tma=tma)]
+    scaled = shape.scale_block(name)[1]
+    if format.fp8_step is None or not gpu.has_fp8 or 0 < scaled < 32:
+        tiles = [*_few_rows(name, (128, 256), tma), *_many_rows_widened(tma)]
+        return [replace(tile, widen=format.fp8_step is not None) for tile in tiles]
+    depth = min(scaled or 128, 128)
+    tiles = [*_few_rows(name, (depth, 2 * depth), tma), *_many_rows(depth, tma)]
+    if not scaled:  # No partial sums are kept, which leaves registers for a wider tile.
+        return [*tiles, Tile(128, 256, depth, 8, 8, 4, tma=tma)]
+    if name == "up":  # This wide, a tile quantises its own output.
+        tiles += [Tile(m, 256, depth, 1, 8, 3, swap=True, tma=tma) for m in (16, 32)]
+    return [*tiles, *_hopper(name, depth)]
 
 
-def _matrix(name: str, shape: Shape, gpu: Gpu) -> Iterator[Tile]:
-    tiles = list(_portable(name, shape, gpu))
-    yield from tiles
-    if name in FORWARD and FORMATS[shape.format].fp8_step is not None:
-        native = gpu.has_fp8 and _step_depth(name, shape) >= 32
-        for tile in tiles:
-            if not native or (tile.block_m == 16 and not tile.persistent):
-                yield replace(tile, widen=True, block_k=max(tile.block_k, 64))
+def _few_rows(name: str, depths: tuple[int, int], tma: bool) -> Iterator[Tile]:
+    """The weights take the wide side, and stream through a deep pipeline."""
+    for m, n, k in product((16, 32), (64, 128), depths):
+        tile = Tile(m, n, k, num_stages=4, swap=True)
+        yield tile
+        yield replace(tile, tma=tma, num_stages=3 if (n, k) == (128, depths[1]) else 5)
+        if m == 16:
+            yield replace(tile, kernel="direct")
+    for m in (16, 32) if name == "down" else ():
+        yield Tile(m, 128, depths[0], swap=True, tma=tma, persistent=3, flatten=True)
+    yield Tile(64, 128, depths[0], num_stages=4, swap=True, tma=tma)
+    yield Tile(16, 64, depths[0], num_stages=2)  # fits any GPU
 
 
-def _portable(name: str, shape: Shape, gpu: Gpu) -> Iterator[Tile]:
-    depth, tma = _step_depth(name, shape), gpu.has_tma and shape.standard_layout
-    if shape.format == "fp32":
-        yield from (Tile(m, 64, depth, num_stages=2) for m in (16, 64))
-        return
-    # Few rows an expert: the weights take the wide side, and stream through a deep pipeline.
-    for m, n, k in product((16, 32, 64), (64, 128), (depth, 2 * depth, 4 * depth)):
-        if n * k <= 256 * depth and (m < 64 or k <= 2 * depth):
-            tile = Tile(m, n, k, num_stages=4, swap=True)
-            yield tile
-            yield replace(tile, tma=tma, num_stages=5 if n * k <= 128 * depth else 3)
-            if n == 128 and m < 64:
-                yield replace(tile, tma=tma, num_stages=3, persistent=2, flatten=name != "up")
-            if m == 16:
-                yield replace(tile, kernel="direct")
-                yield replace(tile, kernel="direct", tma=tma, num_stages=6 if n == 64 else 4)
-    yield Tile(16, 64, depth, num_stages=2)  # fits any GPU
-    # Many rows an expert.
-    for m, n, warps, stages, persistent in (
-        (64, 64, 4, 3, 0),
-        (64, 128, 4, 3, 0),
-        (64, 128, 4, 3, 3),
-        (64, 128, 4, 4, 2),
-        (128, 128, 8, 2, 0),
-        (128, 128, 8, 3, 2),
-        (128, 128, 8, 4, 0),
-        (128, 256, 8, 4, 0),
-    ):
-        if n < 256 or (depth == 64 and FORMATS[shape.format].fp8_step is None):
-            yield Tile(m, n, depth, 8, warps, stages, tma=tma, persistent=persistent)
+def _many_rows(depth: int, tma: bool) -> Iterator[Tile]:
+    yield Tile(64, 64, depth, 8, 4, 3, tma=tma)
+    yield Tile(64, 128, depth, 8, 4, 3, tma=tma)
+    yield Tile(64, 128, depth, 8, 4, 3, tma=tma, persistent=3)
+    yield Tile(128, 128, depth, 8, 8, 3, tma=tma, persistent=2)
+    yield Tile(128, 128, depth, 8, 8, 4, tma=tma)
+
+
+def _many_rows_widened(tma: bool) -> Iterator[Tile]:
+    """Only the wide side comes from registers, and a tall tile spreads the cost of converting."""
+    yield Tile(64, 64, 64, 8, 4, 3, swap=True)
+    yield Tile(64, 128, 64, 8, 4, 3, swap=True, tma=tma)
+    yield Tile(128, 128, 64, 8, 8, 3, swap=True, tma=tma)
+    yield Tile(128, 256, 64, 8, 8, 4, swap=True, tma=tma)
 
 
 def _weight_gradient() -> Iterator[Tile]:
