@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from triton.runtime import Autotuner, JITFunction
+from triton.runtime import Autotuner
 
 from tuner.bench.contenders import Cell, Contender, Entries, NotApplicableError
 
@@ -41,16 +41,12 @@ def _entries(cell: Cell) -> Entries:
 
 
 def _rehearse(cell: Cell) -> None:
-    (run,), launch = _entries(cell).values(), JITFunction.run
-
-    def compile_one(kernel: Any, *args: Any, **options: Any) -> Any:
-        return launch(kernel, *args, **options | {"warmup": True})
+    (run,) = _entries(cell).values()
 
     def compile_all(kernel: Any, *args: Any, warmup: bool, **options: Any) -> Any:
         return kernel.warmup(*args, **options)
 
     with (
-        patch.object(JITFunction, "run", compile_one),
         patch.object(Autotuner, "run", compile_all),
         patch.object(torch.Tensor, "item", lambda _: 1),  # It reads back how many tiles there are.
     ):

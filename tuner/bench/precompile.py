@@ -11,10 +11,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager, suppress
 from typing import Any
+from unittest.mock import patch
 
 import triton
 
 from moe.kernels.launch import INTERPRETED, compile_only
+from moe.tiles.gpu import Gpu
 from tuner.job import Job
 
 _MOST_WORKERS = 16  # A container often sees more cores than it may use.
@@ -45,13 +47,15 @@ def compiling(job: Job, rehearsals: Rehearsals) -> Iterator[Wait]:
 
     This only saves time: whatever fails here fails again, and is reported, in the real call.
     """
-    tasks, ends = collect(job, {} if INTERPRETED else rehearsals)
+    tasks, ends = _collect(job, {} if INTERPRETED else rehearsals)
     if not tasks:
         yield lambda key: None
         return
     workers = job.workers or min(max(len(os.sched_getaffinity(0)) - 1, 1), _MOST_WORKERS)
     with multiprocessing.get_context("fork").Pool(workers, _start_worker, (tasks,)) as pool:
-        pending = {index: pool.apply_async(_compile, (index,)) for index in range(len(tasks))}
+        pending = {
+            index: pool.apply_async(_compile, (index, job.gpu)) for index in range(len(tasks))
+        }
 
         def wait(key: Hashable | None) -> None:
             end = len(tasks) if key is None else ends.get(key, 0)
@@ -61,10 +65,18 @@ def compiling(job: Job, rehearsals: Rehearsals) -> Iterator[Wait]:
         yield wait
 
 
-def collect(job: Job, rehearsals: Rehearsals) -> tuple[list[Any], dict[Hashable, int]]:
+def _collect(job: Job, rehearsals: Rehearsals) -> tuple[list[Any], dict[Hashable, int]]:
     """The compilations, and how many of them it takes to cover each rehearsal."""
-    collector, ends = _Collector(), {}
-    with compile_only(job.gpu), triton.AsyncCompileMode(collector, ignore_errors=True):
+    collector, ends, launch = _Collector(), {}, triton.JITFunction.run
+
+    def never_launch(kernel: Any, *args: Any, **options: Any) -> Any:
+        return launch(kernel, *args, **options | {"warmup": True})
+
+    with (
+        compile_only(job.gpu),
+        patch.object(triton.JITFunction, "run", never_launch),
+        triton.AsyncCompileMode(collector, ignore_errors=True),
+    ):
         for key, rehearse in rehearsals.items():
             with suppress(Exception):
                 rehearse()
@@ -78,8 +90,8 @@ def _start_worker(tasks: list[Callable[[], Any]]) -> None:
     _inherited[:] = tasks
 
 
-def _compile(index: int) -> None:
-    with suppress(Exception):
+def _compile(index: int, gpu: Gpu) -> None:
+    with suppress(Exception), compile_only(gpu):
         kernel = _inherited[index]()
         if kernel.metadata.target.backend == "cuda":
             from triton.backends.nvidia.driver import CudaLauncher

@@ -1,6 +1,5 @@
 """Runs the chosen measures over the chosen shapes, saving each row as it ends."""
 
-import os
 import re
 import time
 from collections.abc import Callable, Hashable
@@ -14,7 +13,7 @@ import torch
 import torch._dynamo
 import triton
 
-from moe.tiles.lookup import FOLDER_VARIABLE, table_paths, tables_from, tuned_tiles
+from moe.tiles.lookup import table_paths, tables_from, tuned_tiles, user_folders
 from tuner import timing
 from tuner.bench import vllm_peers
 from tuner.bench.contenders import Cell, Contender, NotApplicableError
@@ -33,9 +32,8 @@ def run_benchmarks(job: Job) -> str:
     stem = job.bench.name or job.bench.grid or chosen[0].name
     stem += f"_{job.model}" if job.bench.grid == "formats" and not job.bench.name else ""
     paths = {name: _path(job, stem, name) for name in results}
-    folders = filter(None, [job.out / "tuned" / "moe", os.environ.get(FOLDER_VARIABLE)])
     with (
-        tables_from(Path(folder).expanduser() for folder in folders),
+        tables_from([job.out / "tuned" / "moe", *user_folders()]),
         torch.cuda.device(-1 if job.device == "cpu" else job.device),
         torch._dynamo.config.patch(recompile_limit=256),  # A compiled peer compiles for each cell.
     ):
