@@ -41,8 +41,7 @@ def _matrix(name: str, shape: Shape, gpu: Gpu) -> list[Tile]:
         return [*tiles, Tile(128, 256, 64, 8, 8, 4, tma=tma)]
     scaled = shape.scale_block(name)[1]
     if format.fp8_step is None or not gpu.has_fp8 or 0 < scaled < 32:
-        tiles = [*_few_rows(name, (128, 256), tma), *_many_rows_widened(tma)]
-        return [replace(tile, widen=format.fp8_step is not None) for tile in tiles]
+        return [replace(tile, widen=format.fp8_step is not None) for tile in _widening(name, tma)]
     depth = min(scaled or 128, 128)
     tiles = [*_few_rows(name, (depth, 2 * depth), tma), *_many_rows(depth, tma)]
     if not scaled:  # No partial sums are kept, which leaves registers for a wider tile.
@@ -74,12 +73,31 @@ def _many_rows(depth: int, tma: bool) -> Iterator[Tile]:
     yield Tile(128, 128, depth, 8, 8, 4, tma=tma)
 
 
-def _many_rows_widened(tma: bool) -> Iterator[Tile]:
-    """Only the wide side comes from registers, and a tall tile spreads the cost of converting."""
-    yield Tile(64, 64, 64, 8, 4, 3, swap=True)
-    yield Tile(64, 128, 64, 8, 4, 3, swap=True, tma=tma)
-    yield Tile(128, 128, 64, 8, 8, 3, swap=True, tma=tma)
-    yield Tile(128, 256, 64, 8, 8, 4, swap=True, tma=tma)
+def _widening(name: str, tma: bool) -> Iterator[Tile]:
+    """Only the wide side of the matrix instruction comes from registers, so all of these swap.
+
+    Two warps select the synchronous instruction, whose operands unpack in fewer steps.
+    """
+    for m, n, k in product((8, 16, 32), (64, 128), (128, 256)):
+        tile = Tile(m, n, k, num_warps=2, num_stages=4 if n * k < 128 * 256 else 3, swap=True)
+        yield tile
+        if m == 8:
+            yield replace(tile, kernel="direct")
+        if k == 128:
+            yield replace(tile, tma=tma, num_warps=4)
+        if name == "down" and (n, k) == (128, 128):
+            yield replace(tile, num_stages=3, persistent=4, flatten=True)
+    yield Tile(8, 32, 256, num_warps=2, num_stages=6, swap=True, kernel="direct")
+    yield Tile(16, 64, 64, num_stages=2, swap=True)  # fits any GPU
+    # A tall tile spreads the cost of converting.
+    for m, n, k, warps, stages in (
+        (64, 64, 128, 4, 4),
+        (64, 128, 128, 4, 3),
+        (128, 128, 64, 4, 3),
+        (128, 128, 128, 8, 3),
+        (256, 128, 64, 8, 4),
+    ):
+        yield Tile(m, n, k, 8, warps, stages, swap=True, tma=tma)
 
 
 def _weight_gradient() -> Iterator[Tile]:

@@ -105,7 +105,8 @@ def _quantizes_hidden(tile: Tile, shape: Shape) -> bool:
 
 def _largest(sharpness: Any, *values: Any) -> Any:
     """A smooth maximum: bounds that are close to each other hinder each other."""
-    return sum(value**sharpness for value in values) ** (1 / sharpness)
+    total = sum(values)
+    return total * sum((value / total) ** sharpness for value in values) ** (1 / sharpness)
 
 
 @cache

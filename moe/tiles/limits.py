@@ -33,7 +33,7 @@ def shared_memory(name: str, tile: Tile, shape: Shape, gpu: Gpu) -> int:
         return int(stage * tile.num_stages) + HOPPER_STAGING_BYTES + _BARRIER_BYTES
     # Asynchronous matrix instructions read one buffer more.
     wide = tile.block_n if tile.swap else tile.block_m
-    asynchronous = gpu.capability in range(90, 120) and wide >= 64
+    asynchronous = gpu.capability in range(90, 120) and wide >= 64 and tile.num_warps >= 4
     pipeline = stage * max(tile.num_stages - (not asynchronous), 1)
     if weight < activation:  # The widened weights may pass through shared memory.
         pipeline += tile.block_n * tile.block_k * activation * (not tile.swap)
@@ -48,8 +48,9 @@ def refusal(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> str |
         return f"the {tile.kernel} kernel has no backward pass"
     if tile.kernel == "vector":
         return _vector_refusal(name, tile, shape)
-    if min(tile.block_m, tile.block_n, tile.block_k) < 16:
-        return "a matrix instruction needs blocks of at least 16"
+    least_rows = 8 if tile.swap and gpu.capability else 16
+    if min(tile.block_n, tile.block_k) < 16 or tile.block_m < least_rows:
+        return f"a matrix instruction needs a block of at least {least_rows} x 16 x 16"
     if tile.kernel == "direct" and tokens * shape.top_k > DIRECT_PAIRS:
         return f"the direct kernel takes at most {DIRECT_PAIRS} (token, slot) pairs"
     if tile.tma and max(tile.block_m, tile.block_n, tile.block_k) > 256:

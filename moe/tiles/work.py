@@ -38,6 +38,8 @@ class Work(NamedTuple):
 
 def kind_of(tile: Tile) -> str:
     """Tiles of one kind share their constants in the cost model."""
+    if tile.kernel != "vector" and tile.num_warps < 4:
+        return "synchronous"
     return "swapped" if tile.kernel == "grouped" and tile.swap else tile.kernel
 
 
