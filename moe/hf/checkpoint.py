@@ -59,12 +59,15 @@ def from_pretrained(
     dtype = dtype or _stored_dtype(checkpoint, layout, fields)
     built = cls(**keywords, device="meta", dtype=dtype)
     sizes = built.hidden_size, built.intermediate_size, built.split.tp_rank, built.split.tp_size
-    reader = Reader(checkpoint, quantization, *sizes, fields.family.interleaved)
+    reader = Reader(
+        checkpoint, quantization, *sizes, fields.family.interleaved, keywords["expert_bias"]
+    )
     device = torch.get_default_device() if device is None else torch.device(device)
     state = _read_whole(built, checkpoint, layout, device)
     state |= _read_routed(built, reader, layout.experts, device, dtype)
     if layout.shared:
-        reader = replace(reader, intermediate_size=keywords["shared_intermediate_size"])
+        width = keywords["shared_intermediate_size"]
+        reader = replace(reader, intermediate_size=width, biased=False)
         state |= _read_shared(reader, layout.shared, device, dtype)
     built.load_state_dict(built.state_dict(keep_vars=True) | state, assign=True)
     return built.eval()

@@ -6,6 +6,7 @@ Configs are read by field, so an architecture that nobody listed works if its fi
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from moe.activations import CLAMP_LIMIT
 from moe.hf.fields import Fields
 from moe.hf.source import load_config
 
@@ -70,6 +71,9 @@ def _unsupported(fields: Fields) -> str:
         return "shared experts that are averaged in (shared_expert_combination_strategy)"
     if fields.values.get("moe_router_logit_softcapping"):
         return "capped router logits (moe_router_logit_softcapping)"
+    limit = fields.values.get("swiglu_limit", CLAMP_LIMIT.value)
+    if fields.family.fixed.get("activation") == "swiglu_clamped" and limit != CLAMP_LIMIT.value:
+        return f"an activation clamped at swiglu_limit={limit}"
     return fields.family.unsupported
 
 

@@ -4,6 +4,8 @@ They keep no state and read the module's own tensors on every call, so that trai
 adapters that replace a weight, and torch.compile all see what they would without them.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -118,11 +120,22 @@ def _quantized(module: nn.Module, name: str) -> QuantizedWeight:
                 f"weight_block_size={list(module.block_size)} is not supported: each side must be "
                 "a power of two up to 128; use another experts_implementation"
             )
+        if name == "gate_up_proj":
+            scales = _halves_on_one_grid(scales, values.shape[1] // 2, module.block_size[0])
         return QuantizedWeight(values, scales, "fp8")
     input_scale = None
     if module.activation_scheme == "static":
         input_scale = getattr(module, f"{name}_activation_scale").detach().float().amax().view(1)
     return QuantizedWeight(values, scales, "fp8_tensor", input_scale=input_scale)
+
+
+def _halves_on_one_grid(scales: Tensor, half: int, block: int) -> Tensor:
+    """Checkpoints cut gate and up into blocks apart, so each half may end in a partial one."""
+    if half % block == 0 or scales.shape[1] != 2 * -(-half // block):
+        return scales
+    finer = math.gcd(half, block)
+    halves = scales.unflatten(1, (2, -1)).repeat_interleave(block // finer, 2)
+    return halves[:, :, : half // finer].flatten(1, 2)
 
 
 def _one_by_one(

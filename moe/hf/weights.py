@@ -27,6 +27,7 @@ class Reader:
     tp_rank: int
     tp_size: int
     interleaved: bool  # rows alternate gate, up
+    biased: bool
 
     def read(self, expert: Expert) -> Projections:
         """This rank's part of one expert, with E = 1."""
@@ -68,6 +69,8 @@ class Reader:
         tensors = {part: self._tensor(name, matrix) for part, name in parts.items()}
         stored = decoders.Stored(matrix.name, rows, depth, tensors)
         bias = stored.take("bias", decoders.FLOATS, 1, rows) if "bias" in tensors else None
+        if bias is not None and not self.biased and not bias.any():
+            bias = None  # AutoGPTQ gives every matrix a bias of zeros.
         # Quantisers skip some matrices, whatever their config's list of exceptions says.
         skipped = tensors.keys() == {"weight"} and tensors["weight"].dtype in decoders.FLOATS
         if skipped:

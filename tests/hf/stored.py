@@ -69,7 +69,7 @@ def gptq(rows, depth, group, symmetric, offset=1):
     codes, scales, zeros, matrix = _int4(rows, depth, group, symmetric, torch.float16)
     tensors = {"qweight": pack(codes.T, 0), "qzeros": pack((zeros.T - offset) % 16, 1)}
     order = torch.arange(depth, dtype=torch.int32) // (group or depth)
-    return tensors | {"scales": scales.T, "g_idx": order}, matrix
+    return tensors | {"scales": scales.T, "g_idx": order, "bias": torch.zeros(rows).half()}, matrix
 
 
 def mxfp4(rows, depth):

@@ -132,6 +132,7 @@ def test_only_the_layers_shards_are_fetched_from_the_hub(tmp_path, monkeypatch):
         ({"shared_experts.up_proj.weight": (4, HIDDEN)}, {}, "pass shared_intermediate_size="),
         ({"experts.0.up_proj.pre_quant_scale": (HIDDEN,)}, {}, "pre_quant_scale"),
         ({"experts.3.up_proj.weight": (INNER, 5)}, {}, r"experts.3.up_proj: .* \[16, 5\]"),
+        ({f"experts.{e}.up_proj.bias": (INNER,) for e in range(EXPERTS)}, {}, "expert_bias="),
         ({}, {"num_experts": EXPERTS - 1}, "experts.7"),
         ({}, {"num_experts": EXPERTS + 1}, "experts.8"),
         ({}, {"hidden_act": "relu2"}, "gate_proj"),

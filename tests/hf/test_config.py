@@ -144,7 +144,14 @@ def test_a_layer_without_experts_lists_those_with(config, layer, sparse):
         read_config(config, layer)
 
 
-@pytest.mark.parametrize("changes", [{"model_type": "phimoe"}, {"moe_latent_size": 8}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "phimoe"},
+        {"moe_latent_size": 8},
+        {"model_type": "gpt_oss", "swiglu_limit": 5},
+    ],
+)
 def test_a_block_that_the_layer_cannot_be_is_refused_but_has_sizes(changes):
     with pytest.raises(ValueError, match="register_transformers"):
         read_config(ORDINARY | changes)

@@ -120,7 +120,9 @@ def fp8_experts(device, fields, **quantization):
     """The module that loading an fp8 checkpoint puts in, and an eager one with its weights."""
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
-    model = tiny.make_model("qwen3_moe", hidden_size=256, moe_intermediate_size=128, **fields)
+    model = tiny.make_model(
+        "qwen3_moe", **{"hidden_size": 256, "moe_intermediate_size": 128} | fields
+    )
     twin = copy.deepcopy(tiny.moe_block(model).experts)
     settings = transformers.FineGrainedFP8Config(**quantization)
     replace_with_fp8_linear(model, quantization_config=settings)
@@ -148,6 +150,7 @@ def fp8_experts(device, fields, **quantization):
     ("fields", "quantization", "fused"),
     [
         ({}, {}, True),
+        ({"moe_intermediate_size": 96}, {}, True),
         ({"swiglu_alpha": 1.702, "swiglu_limit": 7.0}, {"scale_fmt": "ue8m0"}, True),
         ({}, {"weight_block_size": None, "activation_scheme": "static"}, True),
         ({"expert_dtype": "fp4"}, {"scale_fmt": "ue8m0"}, True),

@@ -34,15 +34,19 @@ def weights_of(job: Job) -> str | None:
 def build_model(job: Job, device: torch.device) -> Any:
     config, weights = make_config(job), weights_of(job)
     format = get_format(job.format)
-    if format.quantize and not (weights and getattr(config, "quantization_config", None)):
+    stored = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if stored == "fp8" and not format.quantize:
+        raise TunerError(f"{weights} is an fp8 checkpoint: pass dtype=fp8")
+    if format.quantize and not (stored == "fp8" and job.format.startswith("fp8")):
         raise TunerError(
             f"dtype={job.format}: transformers has no such experts of its own to compare with; use "
-            "bf16 or fp16, or give an fp8 checkpoint as serve.weights"
+            "bf16 or fp16, or dtype=fp8 with the weights of an fp8 checkpoint"
         )
     dtype = torch.bfloat16 if format.quantize else format.dtypes[0]
     with torch.device("meta"):
         _check(AutoModelForCausalLM.from_config(config, dtype=dtype), job, device)
     model = _load(weights, config, dtype, device) if weights else _draw(config, dtype, device, job)
+    find_experts(model, job)  # A quantiser may have put in its own.
     model.generation_config = GenerationConfig()  # greedy, and with no token that ends a request
     return model.eval()
 
@@ -65,14 +69,25 @@ def make_config(job: Job) -> Any:
         )
     for name in ("auto_map", "model_type"):
         fields.pop(name, None)
+    if not weights_of(job):
+        fields.pop("quantization_config", None)
     config = CONFIG_MAPPING[model_type].from_dict(fields)
     text = config.get_text_config()
-    if not weights_of(job):
-        vars(config).pop("quantization_config", None)
     _resize(text, job)
     if job.serve.layers is not None:
         _keep_layers(text, job.serve.layers)
     return config
+
+
+def find_experts(model: Any, job: Job) -> Any:
+    """The first module that `experts_implementation` reaches."""
+    for module in model.modules():
+        if hasattr(module, "is_concatenated"):
+            return module
+    raise TunerError(
+        f"{job.model} holds no experts that transformers lets us replace: raise serve.layers if "
+        "the first ones are dense, or use another model"
+    )
 
 
 def _resize(config: Any, job: Job) -> None:
@@ -101,12 +116,8 @@ def _keep_layers(config: Any, count: int) -> None:
 
 
 def _check(empty: Any, job: Job, device: torch.device) -> None:
+    find_experts(empty, job)
     layers = empty.config.get_text_config().num_hidden_layers
-    if not any(hasattr(module, "is_concatenated") for module in empty.modules()):
-        raise TunerError(
-            f"the {layers} layers of {job.model} hold no experts that transformers lets us "
-            "replace: raise serve.layers if the first ones are dense, or use another model"
-        )
     if device.type == "cuda":
         quantized = getattr(empty.config, "quantization_config", None)
         needed = empty.num_parameters() * (1 if quantized else empty.dtype.itemsize)

@@ -15,13 +15,13 @@ import triton
 from torch import Tensor
 
 from moe.hf import plugin
-from moe.tiles.lookup import FOLDER_VARIABLE, table_paths, tables_from
+from moe.tiles.lookup import table_paths, tables_from, user_folders
 from moe.tiles.table import write_atomically
 from tuner.errors import TunerError
 from tuner.job import Job
 from tuner.serve import report
 from tuner.serve.measure import Metrics, Round, measure
-from tuner.serve.model import build_model, weights_of
+from tuner.serve.model import build_model, find_experts, weights_of
 from tuner.serve.options import CONTENDERS
 
 
@@ -78,8 +78,7 @@ def _tables(job: Job, contender: str) -> AbstractContextManager[object]:
         return nullcontext()
     if contender == "untuned":
         return tables_from([], shipped=False)
-    folders = [job.out / "tuned" / "moe", os.environ.get(FOLDER_VARIABLE)]
-    return tables_from(Path(folder).expanduser() for folder in folders if folder)
+    return tables_from([job.out / "tuned" / "moe", *user_folders()])
 
 
 def _prompts(job: Job, model: Any, concurrency: int) -> Tensor:
@@ -126,6 +125,8 @@ def _notes(job: Job, model: Any, on_gpu: bool) -> list[str]:
     notes = [f"transformers runs its default experts: {default}{swapped}"]
     if not on_gpu:
         notes.append("On the CPU no GPU kernel is timed, and tables change nothing")
+    elif find_experts(model, job).is_transposed:
+        notes.append("This model keeps its experts transposed, which no table covers")
     elif "tuned" in job.serve.contenders:
         with _tables(job, "tuned"):
             names = ", ".join(path.name for path in table_paths(job.shape, job.gpu))
