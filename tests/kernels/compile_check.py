@@ -1,6 +1,6 @@
 """Compiles passes for a GPU that is absent, and prints one JSON line for each.
 
-    python -m tests.kernels.compile_check sm_90 defaults
+    python -m tests.kernels.compile_check sm_90 defaults kinds hints
 
 It needs a process of its own, since Triton cannot both interpret and compile in one.
 """
@@ -34,8 +34,8 @@ def meta_case(tokens, format, gpu):
 
 
 def defaults(gpu):
-    """What an untuned layer runs, for decoding, for a batch and for a long prompt."""
-    for format, tokens in (("bf16", 1), ("bf16", 8192), ("fp8", 64), ("fp8", 8192)):
+    """What an untuned layer runs, for decoding, a batch, a long prompt and training."""
+    for format, tokens in (("bf16", 1), ("fp8", 64), ("fp8", 8192)):
         case = meta_case(tokens, format, gpu)
         yield case, default_tiles(case.shape, tokens, gpu)
     case = meta_case(8192, "bf16", gpu)
@@ -83,5 +83,6 @@ def _loads(assembly, hint):
 
 if __name__ == "__main__":
     target = GPUS[sys.argv[1]]
-    for work in {"defaults": defaults, "kinds": kinds, "hints": hints}[sys.argv[2]](target):
-        print(json.dumps(build(*work, target)), flush=True)
+    for name in sys.argv[2:]:
+        for work in {"defaults": defaults, "kinds": kinds, "hints": hints}[name](target):
+            print(json.dumps({"selection": name} | build(*work, target)), flush=True)

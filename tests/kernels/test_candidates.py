@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from moe import experts as passes
 from moe.activations import ACTIVATIONS
+from moe.reference import relative_error
 from moe.tiles.gpu import INTERPRETER
 from moe.tiles.shape import PASSES
 from tests.kernels.cases import (
@@ -52,7 +54,7 @@ def forward_tiles(sizes, tokens, gpu, trait):
     ("format", "tiles"), forward_tiles(SMALL, 20, HERE, portable_path), ids=label
 )
 def test_each_portable_path_matches(device, format, tiles):
-    tokens = 3 if tiles["up"].block_m == 1 else 20
+    tokens = 3 if min(tile.block_m for tile in tiles.values()) < 8 else 20
     case = make_case(device, tokens, **SMALL, format=format, bias=True, routing="ragged")
     check_output(case, lambda case: case.run_tiles(tiles))
 
@@ -148,6 +150,11 @@ def test_each_native_tile_gives_the_gradients(device, tiles):
             check_tile_training(case, forward, backward, gpu)
 
 
+def native_tiles(case, pass_name):
+    found = covering(case.shape, LARGE_TOKENS, HERE, pass_name, native_binary)
+    return found or pytest.skip(f"{HERE.name} has only the portable kernels")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "options",
@@ -159,18 +166,24 @@ def test_each_native_tile_gives_the_gradients(device, tiles):
 )
 def test_native_kernels_train_on_partial_tiles(device, options):
     case = make_case(device, LARGE_TOKENS, **LARGE | options, routing="ragged")
-    found = [covering(case.shape, LARGE_TOKENS, HERE, name, native_binary) for name in PASSES]
-    if not all(found):
-        pytest.skip(f"{HERE.name} has only the portable kernels")
-    check_tile_training(case, found[0][0], found[1][0])
+    check_tile_training(case, *(native_tiles(case, name)[0] for name in PASSES))
 
 
 @pytest.mark.gpu
-def test_native_kernels_take_refined_fp8_blocks(device):
-    case = make_case(device, LARGE_TOKENS, **LARGE | {"inner": 384}, format="fp8", routing="ragged")
-    case = replace(case, gate_up=case.gate_up.shard(1, 1, 2, 2), down=case.down.shard(2, 1, 2))
-    found = covering(case.shape, LARGE_TOKENS, HERE, "forward", native_binary)
-    if not found:
-        pytest.skip(f"{HERE.name} has only the portable kernels")
-    for tiles in found:
+@pytest.mark.parametrize(("activation", "ranks"), [("swiglu", 2), ("relu2", 1)])
+def test_native_kernels_take_refined_and_ungated_fp8(device, activation, ranks):
+    sizes = LARGE | {"inner": 384, "activation": activation}
+    case = make_case(device, LARGE_TOKENS, **sizes, format="fp8", routing="ragged")
+    gate_up = case.gate_up.shard(1, ranks - 1, ranks, 1 + case.shape.gated)
+    case = replace(case, gate_up=gate_up, down=case.down.shard(2, ranks - 1, ranks))
+    for tiles in native_tiles(case, "forward"):
         check_output(case, lambda case, tiles=tiles: case.run_tiles(tiles))
+
+
+@pytest.mark.gpu
+def test_native_kernels_save_the_pre_activation_of_frozen_fp8_weights(device):
+    case = make_case(device, LARGE_TOKENS, **LARGE, format="fp8", routing="one_expert")
+    saved = passes.empty_saved(case.x, case.routing, case.experts)
+    check_output(case, lambda case: case.run_tiles(native_tiles(case, "forward")[0], saved=saved))
+    expected = case.x.float() @ case.gate_up.dequantize()[-1].T
+    assert relative_error(saved, expected.repeat_interleave(2, 0)) < case.tolerance

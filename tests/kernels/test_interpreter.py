@@ -6,19 +6,21 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from moe.kernels.launch import INTERPRETED, launch
+from moe.kernels.launch import INTERPRETED, await_inputs, launch
 from moe.reference import relative_error
 from tests.kernels.cases import HERE
 
 
 @triton.jit
 def convert(source, out, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
     lanes = tl.arange(0, 1024)
     tl.store(out + lanes, tl.load(source + lanes).to(out.dtype.element_ty))
 
 
 @triton.jit
 def multiply(left, right, elementwise, matrix, repeats, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
     offsets = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
     a, b = tl.load(left + offsets), tl.load(right + offsets)
     tl.store(elementwise + offsets, a * b)

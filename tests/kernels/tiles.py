@@ -28,7 +28,7 @@ def kind(tile):
 
 def code_path(tile):
     """What selects a branch in a kernel, as opposed to a size."""
-    return tile.kernel, tile.swap, tile.tma, tile.flatten, tile.widen
+    return tile.kernel, tile.swap, tile.tma, tile.flatten, tile.widen, tile.block_m == 1
 
 
 def usable(name, shape, tokens, gpu):

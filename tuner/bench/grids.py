@@ -27,7 +27,7 @@ class Case(NamedTuple):
     name: str
     job: Job
     tokens: tuple[int, ...]
-    index: int = 0  # among the cases of this run
+    position: int = 0  # among the cases of this run
 
 
 def cases(job: Job) -> list[Case]:
@@ -36,7 +36,7 @@ def cases(job: Job) -> list[Case]:
     found = {case.name: case for case in grids[job.bench.grid](job)}
     sizes = None if tuple(job.batch_sizes) == BATCH_SIZES else tuple(job.batch_sizes)
     return [
-        found[name]._replace(tokens=sizes or found[name].tokens, index=index)
+        found[name]._replace(tokens=sizes or found[name].tokens, position=index)
         for index, name in enumerate(chosen("shapes", job.bench.shapes, found, found))
     ]
 

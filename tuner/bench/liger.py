@@ -29,7 +29,7 @@ def _entries(cell: Cell) -> Entries:
         raise NotApplicableError("Liger is not installed")
     if cell.job.activation != "swiglu":
         raise NotApplicableError("it has only swiglu")
-    if cell.case.index >= (count := cell.job.bench.liger_shapes):
+    if cell.case.position >= (count := cell.job.bench.liger_shapes):
         raise NotApplicableError(f"bench.liger_shapes={count} leaves these shapes out")
     function = _function()
 

@@ -72,9 +72,8 @@ def _checked_cases(job: Job) -> list[Case]:
 def _measure_all(
     job: Job, chosen: list[Case], results: dict[str, Results], paths: dict[str, Path]
 ) -> None:
-    started, rehearsals = time.monotonic(), {}
-    for case in chosen:
-        rehearsals |= _rehearsals(case)
+    started = time.monotonic()
+    rehearsals = {key: task for case in chosen for key, task in _rehearsals(case).items()}
     with compiling(job, rehearsals) as wait:
         for case in chosen:
             workload = case.job.workload()

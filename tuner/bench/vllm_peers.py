@@ -71,7 +71,7 @@ def tuned_files(job: Job) -> list[server_files.ServerFile]:
     return [file for file in found if file]
 
 
-def _known_tiles(job: Job) -> dict[str, list[list[int]]]:
+def _known_tiles(job: Job) -> dict[str, list[list[Any]]]:
     shape = job.shape
     sizes = shape.num_experts, shape.total_experts, shape.hidden_size, shape.intermediate_size
     key = "E={}/{} H={} I={}".format(*sizes) + f" k={shape.top_k} {shape.format}"
