@@ -15,13 +15,14 @@ from omegaconf import OmegaConf
 
 def visible_gpus() -> tuple[str, list[str]]:
     """The variable that selects GPUs, and those that it may name. CUDA is not started."""
-    import torch
-
-    rocm = torch.version.hip is not None and "HIP_VISIBLE_DEVICES" in os.environ
-    variable = "HIP_VISIBLE_DEVICES" if rocm else "CUDA_VISIBLE_DEVICES"
+    variable = (
+        "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    )
     if variable in os.environ:
         names = [name.strip() for name in os.environ[variable].split(",")]
         return variable, [name for name in names if name and not name.startswith("-")]
+    import torch
+
     return variable, [str(index) for index in range(torch.cuda.device_count())]
 
 

@@ -12,6 +12,7 @@ import os
 import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -95,11 +96,14 @@ def sglang_on(gpu):
             x, 0, use_per_token_if_dynamic
         ),
     }
+    operator = torch.ops.sglang.inplace_fused_experts.default  # registered for CUDA only
+    cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     lookup.get_moe_configs.cache_clear()
     with (
         patch.multiple(lookup, get_device_name=lambda: gpu.name, _is_hip=gpu.is_amd),
         patch.multiple(kernels, **stand_ins),
         patch.multiple(calls, moe_align_block_size=sort, _has_vllm_ops=False),
+        patch.object(calls, "inplace_fused_experts", partial(operator.redispatch, cuda)),
         torch.compiler.set_stance("force_eager"),
     ):
         yield lookup

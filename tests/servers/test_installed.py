@@ -41,8 +41,7 @@ def test_predicted_tiles_are_compiled_for_the_absent_gpu(tmp_path, server):
 @pytest.mark.gpu
 @needs("vllm")
 def test_vllm_given_the_folder_logs_that_it_uses_our_file(tmp_path):
-    arguments = *SHAPE, "target=vllm", "batch_sizes=[1,64]", f"out={tmp_path}"
-    run_python("-m", "tuner", *arguments, "max_trials=3", "workers=2")
-    (path,) = tmp_path.glob("tuned/vllm/E=*.json")
+    arguments = *SHAPE, "batch_sizes=[1,64]", "max_trials=3", "workers=2", f"out={tmp_path}"
     output = run_python("-m", "tests.servers.served", " ".join(arguments))
+    (path,) = tmp_path.glob("tuned/vllm/E=*.json")
     assert f"Using configuration from {path} for MoE layer" in output

@@ -2,8 +2,6 @@
 
 import itertools
 import json
-import os
-import time
 
 import pytest
 
@@ -14,19 +12,17 @@ SWEEP = (
     *("target=vllm", f"replay='{TRIALS}'", "batch_sizes=8"),
 )
 CLAIMING = """
-import json, joblib
-from tests.servers.test_launchers import hold_a_gpu
-print(json.dumps(joblib.Parallel(3, batch_size=1)(joblib.delayed(hold_a_gpu)() for _ in range(8))))
-"""
-
+import json, os, time, joblib
+from tuner.claim import claim_gpu
 
 def hold_a_gpu():
-    from tuner.claim import claim_gpu
-
     with claim_gpu():
         start = time.monotonic()
         time.sleep(0.1)
         return os.environ["CUDA_VISIBLE_DEVICES"], start, time.monotonic()
+
+print(json.dumps(joblib.Parallel(3, batch_size=1)(joblib.delayed(hold_a_gpu)() for _ in range(8))))
+"""
 
 
 def test_jobs_never_share_a_gpu_even_with_more_workers_than_gpus(tmp_path):

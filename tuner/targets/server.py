@@ -33,7 +33,7 @@ from tuner.timing import Run
 from tuner.workload import Batch, Call
 
 # The cost model errs by a few percent, so a smaller predicted gain keeps the server's own tile.
-_TRUSTED_GAIN = 1.04
+_TRUSTED_GAIN = 1.02
 
 
 class ServerTarget(Target):

@@ -132,6 +132,7 @@ class VllmExperts:
             patch.multiple(kernels, **stand_ins),
             patch.multiple(kernels.ops, moe_align_block_size=_nothing, moe_sum=_nothing),
             patch.object(self.weights, "values", values),
+            patch.dict(self._options, quant_config=self._quant_config()),  # with `gpu`'s fp8 type
         ):
             self(x, ids, gates, tile)
 
