@@ -4,7 +4,6 @@ Gluon's interface is experimental, so nothing here imports it before a tile asks
 """
 
 import importlib
-from functools import cache
 from typing import Any
 
 import triton
@@ -20,13 +19,8 @@ class HopperUnavailableError(RuntimeError):
 def run(launcher: str, *args: Any) -> None:
     """Call one of `launchers`, turning any failure to build its kernel into one error."""
     try:
-        getattr(_launchers(), launcher)(*args)
+        getattr(importlib.import_module("moe.kernels.hopper.launchers"), launcher)(*args)
     except (ImportError, AttributeError, TypeError, RuntimeError, TritonError) as error:
         if "CUDA" in str(error):  # The kernel was built, and the device failed.
             raise
         raise HopperUnavailableError(error) from error
-
-
-@cache
-def _launchers() -> Any:
-    return importlib.import_module("moe.kernels.hopper.launchers")
