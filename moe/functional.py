@@ -109,12 +109,13 @@ def _check_projection(name: str, weights: Projection, device: torch.device) -> N
             f"{name}_bias is {bias.dtype} {list(bias.shape)}: expected floats "
             f"{list(weights.shape[:2])}"
         )
-    for tensor in weights[1:]:
+    for tensor in (weights.values, bias):  # A QuantizedWeight keeps its tensors on one device.
         if tensor is not None and tensor.device != device:
             raise ValueError(f"{name} has a tensor on {tensor.device}: move it to {device}")
-    if weights.scales is not None and torch.is_grad_enabled():
-        stored = weights._replace(bias=None)[1:]
-        if any(tensor is not None and tensor.requires_grad for tensor in stored):
+    if weights.scales is None or not torch.is_grad_enabled():
+        return
+    for tensor in (weights.values, weights.scales, weights.input_scale):
+        if tensor is not None and tensor.requires_grad:
             raise ValueError(
                 f"{name} is quantised ({weights.format.name}) and has no gradient: call "
                 "requires_grad_(False) on its tensors, or train the dequantised weight"

@@ -175,7 +175,7 @@ class MoELayer(nn.Module):
         if weight.is_meta:
             raise ValueError("the layer is on the meta device: give it weights before warmup()")
         if weight.is_cuda:
-            dtype = self.router.weight.dtype
+            dtype = (self.router.weight if self.experts.format else weight).dtype
             if torch.is_autocast_enabled("cuda"):
                 dtype = torch.get_autocast_dtype("cuda")
             self.experts.compile_kernels(dtype, self.top_k, training, max_tokens)

@@ -56,6 +56,10 @@ class RoutedExperts(SplitModule):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """[T, H] -> this rank's term of [T, H]. `ids` count over all ranks' experts."""
+        if self.format and x.dtype == torch.float32:  # Quantised kernels take 16-bit inputs.
+            kind = x.device.type
+            if kind == "meta" or not torch.is_autocast_enabled(kind):
+                return self.forward(x.bfloat16(), ids, weights).float()
         gate_up, down = self.weights()
         first = self.split.ep.rank * self.count
         return fused_experts(
@@ -112,6 +116,8 @@ class RoutedExperts(SplitModule):
         self._check_not_under_fsdp("call unshard() before warmup()")
         if self.weight_on_input:  # Each pick is then a token.
             top_k, max_tokens = 1, max_tokens and max_tokens * top_k
+        if self.format and dtype == torch.float32:
+            dtype = torch.bfloat16
         gate_up, down = (w if self.format else w.to(dtype) for w in self.weights())  # type: ignore[arg-type]
         x = torch.empty(1, down.shape[1], dtype=dtype, device="meta")
         routing = Routing(*(x.new_empty(1, top_k, dtype=t) for t in (torch.int32, torch.float32)))

@@ -79,6 +79,8 @@ class Shard(Tensor):
         copies = (aten.detach, aten.clone, aten._to_copy, aten.empty_like, aten.zeros_like)
         if op.overloadpacket in copies:
             return Shard(op(shard.local, *rest, **kwargs or {}), shard.cuts)
+        if op is aten.new_empty.default and rest[0] in ([], list(shard.shape)):  # for async_save
+            return Shard(op(shard.local, shard.local.shape, **kwargs or {}), shard.cuts)
         if op is aten.copy_.default and isinstance(shard, Shard):
             shard.local.copy_(unwrap(rest[0], shard.cuts, "the source"))
             return shard

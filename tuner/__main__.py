@@ -31,10 +31,10 @@ def main() -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print at length.
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(run_job)()
-    except OSError as error:
-        return _fail(str(error))
     except (HydraException, OmegaConfBaseException) as error:
         return _fail(explain(error))
+    except OSError as error:
+        return _fail(f"{error}: out= must name a folder that can be written")
     except KeyboardInterrupt:
         return _INTERRUPTED
     return int(SweepSummary.failures > 0)

@@ -36,7 +36,7 @@ def run_job(config: DictConfig) -> None:
 
 
 def _run(config: DictConfig, choices: dict[str, str], overrides: list[str], started: float) -> str:
-    if config.mode == "tune" and not config.replay:
+    if config.mode == "tune" and not config.replay and "triton" not in sys.modules:
         os.environ.pop("TRITON_INTERPRET", None)  # Interpreted kernels cannot be compiled.
         start_server()  # It imports torch while this process does.
     import torch

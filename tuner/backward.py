@@ -22,7 +22,7 @@ def bind_backward(batch: Batch, tiles: Tiles, gpu: Gpu) -> Run:
     """A function of i that gives the gradients of `batch.calls[i]`."""
     # On the meta device the forward pass must be launched each time, to be listed each time.
     save = _saved.__wrapped__ if batch.calls[0].x.is_meta else _saved
-    saved, grad_out = save(batch, gpu), _grad_out(batch)
+    saved, grad_out = save(batch, gpu), output_gradient(batch)
 
     def run(index: int) -> Gradients:
         x, routing, experts = batch.calls[index][:3]
@@ -40,7 +40,8 @@ def backward_error(batch: Batch, run: Run) -> float:
 
 
 @lru_cache(maxsize=1)
-def _grad_out(batch: Batch) -> Tensor:
+def output_gradient(batch: Batch) -> Tensor:
+    """The gradient that `backward_error` takes a pass to have been given."""
     return batch.calls[0].x.flip(1)
 
 
@@ -57,7 +58,7 @@ def _saved(batch: Batch, gpu: Gpu) -> list[Tensor]:
 def _expected(batch: Batch) -> tuple[int, Tensor, int, tuple[Tensor, ...]]:
     index, rows = batch.checked
     rows = rows[:: max(len(rows) // _CHECKED_TOKENS, 1)]
-    (x, (ids, gates), experts), grad_out = batch.calls[index][:3], _grad_out(batch)
+    (x, (ids, gates), experts), grad_out = batch.calls[index][:3], output_gradient(batch)
     some = x[rows].float().requires_grad_()
     out = reference.forward(some, Routing(ids[rows], gates[rows]), experts)
     grad_x = torch.zeros_like(some)

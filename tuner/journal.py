@@ -16,6 +16,7 @@ from moe.tiles.table import locked
 from tuner.routing import routing_identity
 from tuner.search import LAYER, Race, Timer, Trial
 from tuner.targets.base import Choice, Target
+from tuner.targets.moe import resolve
 
 FORMAT_VERSION = 1
 OUT_OF_MEMORY = "out of memory"  # It may have been another process's doing, so it is tried again.
@@ -68,7 +69,10 @@ class Journal:
 
     def _line(self, race: Race, choice: Choice) -> dict[str, Any]:
         tokens, pass_name = race.cell
-        tiles = LAYER if choice == LAYER else self._target.to_json(choice)
+        runner, resolved = resolve(self._target, race.cell, choice)
+        tiles = runner.to_json(resolved)
+        if choice == LAYER:
+            tiles = {LAYER: tiles, **runner.versions()}
         return {"tokens": tokens, "pass": pass_name, "stage": race.stage, "tiles": tiles}
 
     def _append(self, lines: list[dict[str, Any]]) -> None:

@@ -25,6 +25,7 @@ from tuner.timing import ROUNDS, Clock, Lap, Timing, take_turns
 UNCHANGED = "the hint does not change the binary"
 _TRIAL_ROUNDS = 3
 _SET_UP_S = 600
+_LEFT_OVER_BYTES = 2**32
 _HOPELESS = 12  # When this many candidates crash before any works, the fault is not theirs.
 
 
@@ -136,6 +137,8 @@ class Measurer:
             return
         try:
             with self._counting("setting up"):
+                if worker.alive and not await worker.call(_release, timeout_s=_SET_UP_S):
+                    worker.stop()
                 args = self.target, self._clock, bool(self.target.preload) and not self._opened
                 self.target = await worker.call(_open, *args, timeout_s=_SET_UP_S)
         except WorkerError as error:
@@ -178,11 +181,18 @@ class _Session:
 _sessions: list[_Session] = []  # the current job's only
 
 
-def _open(target: Target, clock: Callable[[], Clock], prepare: bool) -> Target:
+def _release() -> bool:
+    """Free the last job's memory. False if some cache holds on to it."""
     _sessions.clear()
+    if not torch.cuda.is_initialized():
+        return True
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_allocated() < _LEFT_OVER_BYTES
+
+
+def _open(target: Target, clock: Callable[[], Clock], prepare: bool) -> Target:
     if (device := torch.device(target.job.device or "cpu")).type == "cuda":
         torch.cuda.set_device(device)
-        torch.cuda.empty_cache()
     torch.set_num_threads(1)  # The cores are busy compiling.
     _sessions.append(_Session(target.prepared() if prepare else target, clock))
     return _sessions[0].target

@@ -31,7 +31,6 @@ class Outcome:
     target: Target
     results: list[Result] = field(default_factory=list)
     ended: str | None = None  # why it stopped early
-    prepared: bool = False
     journal: Journal | None = None
     kernels: int = 0
     seconds: float = 0.0

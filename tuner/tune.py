@@ -75,8 +75,6 @@ class _Run:
     def finish(self) -> None:
         """Fill in the cells that did not end, so that the file is complete."""
         outcome = self.outcome
-        if outcome.target.preload and self.job.source == "measured" and not outcome.prepared:
-            raise TunerError(f"{outcome.ended} before {self.job.target} had loaded: no table yet")
         outcome.results = [
             self.results.get(cell) or Result(cell, outcome.target.default(cell), "untuned")
             for cell in self.cells
@@ -102,7 +100,7 @@ class _Run:
         target.versions()  # It refuses a server that is not installed.
         if target.preload:
             await _together(measurer.open(), self.compiler.preload(target.preload))
-            self.outcome.target, self.outcome.prepared = measurer.target, True
+            self.outcome.target = measurer.target
         await _together(measurer.open(), self._search(measurer))
         if measurer.cut_short:
             self.outcome.ended = "out of budget"

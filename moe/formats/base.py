@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-Extent = tuple[int, int]  # (rows, depth) under one scale; 0 stands for all
+# (rows, depth) under one scale. 0 stands for all, or for a half if gate and up have a scale each.
+Extent = tuple[int, int]
 
 
 def _times(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
@@ -112,5 +113,5 @@ def block_size(length: int, count: int, largest: int) -> int:
 
 def spread(scales: Tensor, block: Extent, rows: int, depth: int) -> Tensor:
     """One value a block -> one a weight, [rows, depth]."""
-    scales = scales.repeat_interleave(block[0] or rows, 0)[:rows]
+    scales = scales.repeat_interleave(block[0] or rows // len(scales), 0)[:rows]
     return scales.repeat_interleave(block[1] or depth, 1)[:, :depth]

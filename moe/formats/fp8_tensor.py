@@ -28,9 +28,7 @@ def _quantize(
 
 
 def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
-    if across != 1 or down not in (1, 2) or rows % down:
-        return None
-    return 0 if down == 1 else rows // 2, 0
+    return (0, 0) if across == 1 and down in (1, 2) and rows % down == 0 else None
 
 
 FP8_TENSOR = Format(

@@ -107,7 +107,8 @@ class QuantizedWeight:
         if dim not in range(-3, 3):
             raise ValueError(f"dim={dim}: use 0 for experts, 1 for rows or 2 for depth")
         dim %= 3
-        length, block = self.shape[dim], (1, *as_projection(self).block)[dim]
+        length, count = self.shape[dim], self.scales.shape[dim]
+        block = (1, *as_projection(self).block)[dim] or length // count
         piece = _piece(length, rank, ranks, parts)
         if piece % (length // self.values.shape[dim]):
             raise ValueError(
@@ -116,7 +117,7 @@ class QuantizedWeight:
             )
 
         def cut(scales: Tensor) -> Tensor:
-            if block == 0 or ranks == 1:
+            if count == 1 or ranks == 1:
                 return scales.clone(memory_format=torch.contiguous_format)
             finer = math.gcd(block, piece)
             scales = scales.repeat_interleave(block // finer, dim).narrow(dim, 0, length // finer)

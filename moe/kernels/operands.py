@@ -48,7 +48,7 @@ def prepare(a: Rows, weights: Projection, parts: int, tile: Tile, gpu: Gpu) -> t
         size(depth),
         _constant(parts),
         _FLAGS[stride_row == 1 and stride_depth != 1],
-        _constant(0 if scales is None else block_rows or rows),
+        _constant(0 if scales is None else block_rows or rows // scales.shape[1]),
         _constant(block_depth),
         _FLAGS[rows % tile.block_n == 0],
         _FLAGS[depth % tile.block_k == 0],

@@ -35,6 +35,7 @@ class _Places(NamedTuple):
 class _Source(NamedTuple):
     path: Path
     entries: dict[str, dict[int, Tiles]]  # by pass and token count; all can run there
+    predicted: bool  # none of them was measured
 
 
 _Where = _Places | str | None  # set by `tables_from`, or the variable's value
@@ -155,7 +156,8 @@ def _sources(where: _Where, shape: Shape, gpu: Gpu) -> tuple[_Source, ...]:
         if where.folders and not where.folders[0].is_dir():
             warnings.warn(f"{FOLDER_VARIABLE}={where.folders[0]} is not a folder", stacklevel=2)
     folders = (*where.folders, *[SHIPPED] * where.shipped)
-    found = tuple(filter(None, (_read_folder(folder, shape, gpu) for folder in folders)))
+    read = filter(None, (_read_folder(folder, shape, gpu) for folder in folders))
+    found = tuple(sorted(read, key=lambda source: source.predicted))
     for source in found:
         _log.info("Using the tuned tiles in %s", source.path)
     if not found and not _chosen:
@@ -168,10 +170,11 @@ def _sources(where: _Where, shape: Shape, gpu: Gpu) -> tuple[_Source, ...]:
 @cache
 def _read_folder(folder: Path, shape: Shape, gpu: Gpu) -> _Source | None:
     """Our table in the folder or, failing that, a server's file."""
-    path, entries = folder / table_name(shape, gpu), {}
+    path, entries, predicted = folder / table_name(shape, gpu), {}, False
     if path.is_file():
         table = read_table(path)
         entries = {key: entry.tiles for key, entry in table.items()}
+        predicted = all(entry.provenance.source == "predicted" for entry in table.values())
         versions = {entry.provenance.triton for entry in table.values()} - {triton.__version__}
         if versions and folder != SHIPPED:
             warnings.warn(
@@ -182,17 +185,20 @@ def _read_folder(folder: Path, shape: Shape, gpu: Gpu) -> _Source | None:
     elif theirs := server_files.find(folder, shape, gpu):
         path = theirs.path
         entries = {(size, "forward"): theirs.tiles(shape, size) for size in theirs.entries if size}
-    return _runnable(path, entries, shape, gpu) if entries else None
+    return _Source(path, _runnable(path, entries, shape, gpu), predicted) if entries else None
 
 
-def _runnable(path: Path, entries: dict[tuple[int, str], Tiles], shape: Shape, gpu: Gpu) -> _Source:
+def _runnable(
+    path: Path, entries: dict[tuple[int, str], Tiles], shape: Shape, gpu: Gpu
+) -> dict[str, dict[int, Tiles]]:
     """The entries, with the default in place of each that cannot run."""
-    source, refused = _Source(path, {}), []
+    runnable: dict[str, dict[int, Tiles]] = {}
+    refused = []
     for (size, pass_name), tiles in entries.items():
         if reason := pass_refusal(tiles, shape, size, gpu):
             refused.append((size, reason))
             tiles = default_tiles(shape, size, gpu, pass_name)
-        source.entries.setdefault(pass_name, {})[size] = tiles
+        runnable.setdefault(pass_name, {})[size] = tiles
     if refused:
         sizes = ", ".join(str(size) for size, _ in refused)
         warnings.warn(
@@ -200,4 +206,4 @@ def _runnable(path: Path, entries: dict[tuple[int, str], Tiles], shape: Shape, g
             f"At {refused[0][0]}, {refused[0][1]}",
             stacklevel=2,
         )
-    return source
+    return runnable

@@ -192,7 +192,7 @@ def resumed_with_another_split(world):
         "model": part,
         "optimizer": moe.OptimizerState(part, stepped(part, world.own_rows(11))),
     }
-    dcp.save(state, checkpoint_id=world.folder / "saved")
+    dcp.async_save(state, checkpoint_id=world.folder / "saved").result()
     other = world._replace(names="ep" if world.names == "tp" else "tp")
     for layer in (other.layer(**EVERYTHING), make_layer(**EVERYTHING, device=world.device)):
         optimizer = torch.optim.SGD(layer.parameters(), 1.0, momentum=0.9)

@@ -143,6 +143,13 @@ def test_a_quantised_layer_runs_saves_and_loads(format, plain):
     assert torch.equal(copy.deepcopy(layer)(x), out)
 
 
+def test_an_fp32_layer_still_takes_fp32_once_quantised(plain):
+    layer, x = make_layer(**EVERYTHING), torch.randn(5, 64)
+    expected, actual = layer(x), layer.quantize("int8")(x)
+    assert actual.dtype == torch.float32
+    assert relative_error(actual, expected) < 0.02
+
+
 def test_loading_the_same_format_keeps_the_addresses():
     layer, other = (make_layer().quantize("int4", zero_point=True) for _ in range(2))
     addresses = [buffer.data_ptr() for buffer in layer.buffers()]

@@ -13,7 +13,7 @@ from moe import experts as passes
 from moe.tiles.lookup import tiles_for
 from moe.tiles.ranking import default_tiles
 from moe.tiles.tile import Tiles
-from tuner.backward import _grad_out
+from tuner.backward import output_gradient
 from tuner.bench.grids import Case
 from tuner.job import Job
 from tuner.timing import Run
@@ -39,7 +39,7 @@ class Cell:
 
     @property
     def grad_out(self) -> Tensor:
-        return _grad_out(self.batch)
+        return output_gradient(self.batch)
 
     @cached_property
     def trainable(self) -> list[Call]:

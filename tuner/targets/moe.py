@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +14,7 @@ import triton
 from moe import experts as passes
 from moe.tiles.candidates import hint_variants
 from moe.tiles.cost import predict_us
-from moe.tiles.lookup import FOLDER_VARIABLE, forget, tiles_for
+from moe.tiles.lookup import FOLDER_VARIABLE, forget, tables_from, tiles_for, user_folders
 from moe.tiles.ranking import Family, best, default_tiles, families
 from moe.tiles.table import Entry, Provenance, kernel_revision, merge_table, read_table, table_name
 from moe.tiles.tile import Tile
@@ -26,6 +27,7 @@ from tuner.timing import Run
 from tuner.workload import Batch
 
 _FAR_BEHIND = 1.6  # A pass predicted to take this many times as long as the best is not tried.
+_SIBLING_HANDICAP = 1.025
 
 
 class TileSet(dict[str, Tile]):
@@ -43,6 +45,9 @@ class TileSet(dict[str, Tile]):
 
     def swapped(self, name: str, tile: Tile) -> "TileSet":
         return TileSet({**self, name: tile})
+
+
+_Rival = tuple[float, TileSet, Tile]  # the predicted time of a family's head with one tile changed
 
 
 class MoeTarget(Target):
@@ -149,10 +154,9 @@ class MoeTarget(Target):
                 for tile in heads[head][name]
                 if tile != head[name]
             ]
-            rivals.sort(key=lambda rival: rival[0])
-            for us, head, tile in rivals[: self.max_trials - len(lists)]:
-                if us <= limit:
-                    lists[head][name].append(tile)
+            near = [rival for rival in rivals if rival[0] <= limit]
+            for _, head, tile in _varied(near)[: self.max_trials - len(lists)]:
+                lists[head][name].append(tile)
         return [{name: tuple(tiles) for name, tiles in each.items()} for each in lists.values()]
 
 
@@ -161,13 +165,25 @@ def resolve(target: Target, cell: Cell, choice: Choice) -> tuple[Target, Choice]
     if choice != LAYER:
         return target, choice
     job = target.job
-    return MoeTarget(job), TileSet(tiles_for(job.shape, cell.tokens, job.gpu))
+    with tables_from([job.out / "tuned" / "moe", *user_folders()]):
+        return MoeTarget(job), TileSet(tiles_for(job.shape, cell.tokens, job.gpu))
 
 
 def _diagonal(family: Family) -> Iterator[TileSet]:
     """All GEMMs' best tiles, then their second best, and so on."""
     for rank in range(max(map(len, family.values()))):
         yield TileSet({name: tiles[min(rank, len(tiles) - 1)] for name, tiles in family.items()})
+
+
+def _varied(rivals: list[_Rival]) -> list[_Rival]:
+    """Best first, but behind other kinds after a while: the model errs alike on like tiles."""
+    earlier: Counter[tuple[str, bool, bool]] = Counter()
+    handicapped = []
+    for us, head, tile in sorted(rivals, key=lambda rival: rival[0]):
+        kind = tile.kernel, tile.swap, tile.widen
+        handicapped.append((us * _SIBLING_HANDICAP ** earlier[kind], head, tile))
+        earlier[kind] += 1
+    return sorted(handicapped, key=lambda rival: rival[0])
 
 
 def _hint_kind(tile: Tile) -> str:
