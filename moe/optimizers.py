@@ -31,7 +31,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
             alike[split, copies, getattr(grad, "device_mesh", None)].append(parameter)
     total = torch.zeros(())
     for (split, copies, mesh), parameters in alike.items():
-        norm: Any = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+        grads: list[Any] = [parameter.grad for parameter in parameters]
+        norm: Any = nn.utils.get_total_norm(grads)
         norm = norm if mesh is None else norm.full_tensor()  # FSDP has split them further.
         total = total + split.tp.sum(split.ep.sum(norm.float().square() / copies))
     total = total.sqrt()

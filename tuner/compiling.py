@@ -47,7 +47,7 @@ class Compiler:
         async def load() -> None:
             async with self._queue.borrow(-1) as worker:
                 with suppress(WorkerError):  # The measuring worker reports it.
-                    await worker.call(_import, modules, timeout_s=None)
+                    await worker.call(import_modules, modules, timeout_s=None)
 
         await asyncio.gather(*(load() for _ in self._workers))
 
@@ -108,7 +108,7 @@ class Compiler:
 _twins: dict[Any, Any] = {}  # workloads on the meta device
 
 
-def _import(modules: Sequence[str]) -> None:
+def import_modules(modules: Sequence[str]) -> None:
     for name in modules:
         importlib.import_module(name)
 

@@ -13,7 +13,7 @@ import torch
 from triton.errors import TritonError
 
 from moe.kernels.hopper import HopperUnavailableError
-from tuner.compiling import Built, Compiler
+from tuner.compiling import Built, Compiler, import_modules
 from tuner.errors import TunerError, one_line
 from tuner.journal import OUT_OF_MEMORY
 from tuner.processes import Queue, Worker, WorkerError
@@ -129,8 +129,11 @@ class Measurer:
         if race.anchor is not None and race.anchor not in timings:
             reason = f"its anchor failed: {failed[race.anchor].error}"
             return trials | {choice: Trial(error=reason) for choice in rest}
-        anchor = timings.get(race.anchor, (None, 0.0))
-        return trials | {choice: Trial(*timings[choice], *anchor, floor_us) for choice in rest}
+        anchor_us, anchor_noise = timings.get(race.anchor, (None, 0.0))
+        for choice in rest:
+            us, noise = timings[choice]
+            trials[choice] = Trial(us, noise, anchor_us, anchor_noise, floor_us)
+        return trials
 
     async def _open(self, worker: Worker) -> None:
         if self._opened and worker.alive:
@@ -194,6 +197,7 @@ def _open(target: Target, clock: Callable[[], Clock], prepare: bool) -> Target:
     if (device := torch.device(target.job.device or "cpu")).type == "cuda":
         torch.cuda.set_device(device)
     torch.set_num_threads(1)  # The cores are busy compiling.
+    import_modules(target.preload)  # A restarted worker would do it within a candidate's timeout.
     _sessions.append(_Session(target.prepared() if prepare else target, clock))
     return _sessions[0].target
 

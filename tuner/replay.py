@@ -29,7 +29,7 @@ def read_trials(path: Path, job: Job, served: Shape) -> dict[int, Trials]:
     """The job's trials, by token count."""
     wanted = job.hw, job.model, str(job.tp), str(job.ep), job.format
     found: dict[int, Trials] = {}
-    jobs = {}
+    jobs: dict[tuple[str, ...], None] = {}
     for line, row in _rows(path):
         jobs[key := tuple(row[column] for column in _JOB_COLUMNS)] = None
         if key != wanted:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,6 @@ from tuner.routing import draw_routing
 
 Weight = Tensor | QuantizedWeight
 Block = tuple[int, int]
-_Weight = TypeVar("_Weight", bound=Any)
 
 _MOST_CALLS = 16
 _CACHE_MULTIPLE = 8  # The weights in rotation are this many times the cache, so few reads hit it.
@@ -115,7 +114,7 @@ class Workload:
         biases = [self._normal(*w.shape[:2]).mul_(0.1) if bias else None for w in (gate_up, down)]
         stored = sum(math.prod(w.shape) for w in (gate_up, down)) * format.bits / 8
         copies = min(_MOST_CALLS, math.ceil(_CACHE_MULTIPLE * self.gpu.cache_bytes / stored))
-        self._copies = []
+        self._copies: list[tuple[Experts, Weight, Weight]] = []
         for _ in range(1 if self._generator is None else copies):
             if self._copies:
                 gate_up, down = _map(gate_up, torch.clone), _map(down, torch.clone)
@@ -214,7 +213,7 @@ def _repeat(tensor: Tensor, count: int) -> Tensor:
     return out
 
 
-def _map(weight: _Weight, change: Callable[[Tensor], Tensor]) -> _Weight:
+def _map(weight: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """Apply `change` to each of the weight's tensors that holds a matrix for each expert."""
     if isinstance(weight, Tensor):
         return change(weight)

@@ -79,7 +79,7 @@ def _quantization(fields: Fields, checkpoint: Checkpoint) -> Mapping[str, Any] |
         return {**settings, "expert_dtype": fields.values["expert_dtype"]}
     if not settings and any(name.endswith("weight_scale") for name in checkpoint.files):
         path = checkpoint.source.find("hf_quant_config.json")
-        return path and {"quant_method": "modelopt", **read_json(path)}
+        return {"quant_method": "modelopt", **read_json(path)} if path else None
     return settings or None
 
 

@@ -5,6 +5,7 @@ adapters that replace a weight, and torch.compile all see what they would withou
 """
 
 import math
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,8 @@ from moe.activations import CLAMP_ALPHA, CLAMP_LIMIT
 from moe.formats.weight import QuantizedWeight
 from moe.functional import fused_experts
 
+ExpertsModule: TypeAlias = Any  # transformers gives these modules no common class
+
 _LOGGER = logging.get_logger("transformers.moe")
 _CLAMP = CLAMP_ALPHA.value, CLAMP_LIMIT.value
 _CLAMPING = ("GptOssExperts", "OpenAIPrivacyFilterExperts", "MiniMaxM3VLExperts")
@@ -24,7 +27,7 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def plain_forward(
-    module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: ExpertsModule, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     activation = _fused_activation(module)
     if activation is None:
@@ -50,7 +53,7 @@ def plain_forward(
 
 
 def fp8_forward(
-    module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: ExpertsModule, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """For `FP8Experts`. The weights are frozen; gradients pass through them."""
     if module.down_proj.element_size() > 1:  # The checkpoint left this layer unquantised.
@@ -69,7 +72,7 @@ def fp8_forward(
     return _cast(out, hidden_states.dtype)
 
 
-def _fused_activation(module: nn.Module) -> str | None:
+def _fused_activation(module: ExpertsModule) -> str | None:
     """Our name for the module's activation, if it is certainly one of ours."""
     if not module.has_gate:
         return "relu2" if type(module.act_fn) is activations.ReLUSquaredActivation else None
@@ -87,13 +90,13 @@ def _fused_activation(module: nn.Module) -> str | None:
     return "geglu" if function is activations.GELUActivation else None
 
 
-def _clamp(module: nn.Module) -> tuple[float | None, float | None]:
+def _clamp(module: ExpertsModule) -> tuple[float | None, float | None]:
     if hasattr(module, "swiglu_alpha"):
         return module.swiglu_alpha, module.swiglu_limit
     return module.alpha, module.limit
 
 
-def _total_experts(module: nn.Module, local: int) -> int:
+def _total_experts(module: ExpertsModule, local: int) -> int:
     """Under expert parallelism only the config still counts the experts of all ranks."""
     config = module.config.__dict__  # Its attribute look-up is slow.
     for name in _EXPERT_COUNTS:
@@ -102,7 +105,7 @@ def _total_experts(module: nn.Module, local: int) -> int:
     return local
 
 
-def _quantized(module: nn.Module, name: str) -> QuantizedWeight:
+def _quantized(module: ExpertsModule, name: str) -> QuantizedWeight:
     """A view of the module's weight. transformers marks even fp8 tensors as trainable."""
     values = getattr(module, name).detach()
     scales = getattr(module, f"{name}_scale_inv").detach()
@@ -139,7 +142,7 @@ def _halves_on_one_grid(scales: Tensor, half: int, block: int) -> Tensor:
 
 
 def _one_by_one(
-    module: nn.Module,
+    module: ExpertsModule,
     x: Tensor,
     gate_up: QuantizedWeight,
     down: QuantizedWeight,
@@ -160,7 +163,7 @@ def _one_by_one(
     return out.to(x.dtype)
 
 
-def _report_unfused(module: nn.Module) -> None:
+def _report_unfused(module: ExpertsModule) -> None:
     if not torch.compiler.is_compiling():
         _LOGGER.warning_once(
             f"The activation of {type(module).__name__} is not one that moe fuses, so these "

@@ -32,7 +32,7 @@ class Constants(NamedTuple):
     matrix: float = 1.3
     fetch: float = 0.01  # for 1 kB from L2
     threaded: float = 0.002  # more for 1 kB that threads copy
-    widen: float = 0.01  # for a thousand weights
+    widen: float = 0.01  # for a thousand instructions
     rescale: float = 0.005  # for a thousand partial sums
     step: float = 0.01
     output: float = 0.02  # for a thousand
@@ -71,7 +71,8 @@ def gemm_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float
 
 def extra_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float:
     """The small kernels that come with a tile."""
-    rows, moved = shape.local_rows(tokens), []
+    rows = shape.local_rows(tokens)
+    moved: list[float] = []
     if name == "up" and multiplies_fp8(tile, shape):
         moved.append(3 * tokens * shape.hidden_size)
     # A down tile is taken to quantise if the up tile does.

@@ -29,7 +29,7 @@ class Work(NamedTuple):
     matrix_us: float  # of one step, on one multiprocessor
     weight_kb: float  # that one step brings from L2
     activation_kb: float
-    widened: float  # thousands of weights converted in one step
+    widened: float  # thousands of instructions that one step spends on single weights
     rescaled: float  # thousands of partial sums scaled in one step
     outputs: float  # thousands, of one tile
     threaded: float  # 1 if threads copy the weights, 0 if TMA does
@@ -58,6 +58,8 @@ def count_work(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> Wo
     height = tile.block_m * filled
     width = tile.block_n * (height if tile.kernel == "vector" else 1)
     rate = gpu.tflops * (1 + fp8) * 1e6 / gpu.multiprocessors
+    instructions = FORMATS[shape.format].widening_cost * (weight < activation)
+    instructions += tile.kernel == "vector"  # It multiplies without the matrix units.
     scaled = forward and shape.scale_block(name)[1] > 0
     return Work(
         tiles=tiles,
@@ -73,7 +75,7 @@ def count_work(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> Wo
         matrix_us=2 * height * tile.block_n * tile.block_k / rate * (tile.kernel != "vector"),
         weight_kb=width * tile.block_k * weight / 1e3,
         activation_kb=height * tile.block_k * activation / 1e3,
-        widened=width * tile.block_k / 1e3 * (weight < activation or tile.kernel == "vector"),
+        widened=width * tile.block_k / 1e3 * instructions,
         rescaled=height * tile.block_n / 1e3 * scaled,
         outputs=height * tile.block_n / 1e3 * (5 if name == "grad_hidden" else 1),
         threaded=not tile.tma and tile.kernel != "hopper",

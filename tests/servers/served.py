@@ -1,4 +1,4 @@
-"""Tune for vLLM, give it the folder as a server would get it, and race the file against its default.
+"""Tune for vLLM, give it the folder as a server would, and race the file against its default.
 
 python -m tests.servers.served "model=glm45 tp=8" "model=hunyuan3 ep=4"
 

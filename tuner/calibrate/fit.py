@@ -30,8 +30,8 @@ def read_races(paths: Iterable[Path]) -> list[Race]:
     races = []
     for line in (line for path in paths for line in path.read_text().splitlines()):
         cell = json.loads(line)
-        sizes = {k: tuple(v) if isinstance(v, list) else v for k, v in cell["shape"].items()}
-        problem = Shape(**sizes), cell["tokens"], Gpu(**cell["gpu"])
+        blocks = {name: tuple(cell["shape"][name]) for name in ("up_block", "down_block")}
+        problem = Shape(**cell["shape"] | blocks), cell["tokens"], Gpu(**cell["gpu"])
         timed = [(Tile.from_json(tile), us) for tile, us in cell["trials"]]
         races.append(
             [Trial(kind_of(t), count_work(cell["gemm"], t, *problem), us) for t, us in timed]

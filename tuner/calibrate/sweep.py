@@ -57,6 +57,10 @@ def calibration_cases() -> list[Case]:
         Case(shape_of((4096, 1408, 128, 8), ep=4), odd),
         Case(shape_of((4096, 14336, 16, 8), tp=2, ep=2), even[:-1]),
         Case(shape_of((2048, 512, 512, 8), tp=4), odd),
+        *(
+            Case(shape_of((4096, 768, 96, 8), format, tp=2), (1, 8, 48, 192, 768, 3072, 12288))
+            for format in ("fp8_channel", "int8", "int4", "mxfp4")
+        ),
         Case(shape_of(qwen3_30b), (512, 4096, 16384), BACKWARD),
         Case(shape_of(qwen3_30b, tp=3), (2048, 16384), BACKWARD),
     ]

@@ -16,7 +16,15 @@ from moe.tiles.candidates import hint_variants
 from moe.tiles.cost import predict_us
 from moe.tiles.lookup import FOLDER_VARIABLE, forget, tables_from, tiles_for, user_folders
 from moe.tiles.ranking import Family, best, default_tiles, families
-from moe.tiles.table import Entry, Provenance, kernel_revision, merge_table, read_table, table_name
+from moe.tiles.table import (
+    Entry,
+    Provenance,
+    Table,
+    kernel_revision,
+    merge_table,
+    read_table,
+    table_name,
+)
 from moe.tiles.tile import Tile
 from tuner.backward import backward_error, bind_backward
 from tuner.errors import TunerError
@@ -112,7 +120,7 @@ class MoeTarget(Target):
 
     def write(self, results: Sequence[Result]) -> None:
         guessed = replace(self._provenance, source="predicted")
-        table = {
+        table: Table = {
             result.cell: Entry(
                 result.choice, guessed if result.source == "untuned" else self._provenance
             )
@@ -122,7 +130,7 @@ class MoeTarget(Target):
         try:
             old = read_table(self.path()) if self.path().exists() and not measured else {}
             head = next((entry.provenance for entry in old.values()), guessed)
-            merge_table(self.path(), dict(table), self._provenance if measured else head)
+            merge_table(self.path(), table, self._provenance if measured else head)
         except ValueError as error:
             raise TunerError(str(error)) from error
         forget()

@@ -96,7 +96,8 @@ def predict_us(
     # The outputs of the first GEMM and of the second are read again, to activate and to sum them.
     width = shape.hidden_size + shape.intermediate_size * (2 + shape.gated)
     others = 8.0 + 2 * tokens * shape.top_k * width / gpu.tb_per_s / 1e6
-    return others + sum(_gemm_us(name, blocks, shape, tokens, gpu, fit) for name in FORWARD)
+    up, down = (_gemm_us(name, blocks, shape, tokens, gpu, fit) for name in FORWARD)
+    return others + up + down
 
 
 def _gemm_us(name: str, t: _Blocks, shape: Shape, tokens: int, gpu: Gpu, fit: Constants) -> Tensor:

@@ -69,12 +69,13 @@ class SglangTarget(ServerTarget):
         )
 
     def wrap(self, call: Call) -> SglangExperts:
-        parts = [call.gate_up, call.down, call.experts.gate_up.bias, call.experts.down.bias]
+        biases = call.experts.gate_up.bias, call.experts.down.bias
+        parts: list[Any] = [call.gate_up, call.down, *biases]
         if self.fused:
             parts = [None if part is None else _with_one_more(part) for part in parts]
-        gate_up, down, *biases = parts
+        gate_up, down, biases = parts[0], parts[1], (parts[2], parts[3])
         total = self.shape.total_experts
-        return SglangExperts(gate_up, down, self.job.activation, total, call.x.dtype, tuple(biases))
+        return SglangExperts(gate_up, down, self.job.activation, total, call.x.dtype, biases)
 
     def inputs(self, call: Call) -> tuple[Any, ...]:
         """SGLang's router gives -1 for another rank's expert.

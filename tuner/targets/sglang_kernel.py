@@ -125,7 +125,7 @@ class SglangExperts:
         def by_group(x: Tensor, depth: int) -> Any:
             return meta_quantize(x, gpu.fp8_dtype, depth, True)
 
-        stand_ins = {
+        stand_ins: dict[str, Any] = {
             "per_token_group_quant_fp8": by_group,
             "sglang_per_token_group_quant_fp8": by_group,
             "scaled_fp8_quant": lambda x, _, use_per_token_if_dynamic: meta_quantize(
@@ -142,7 +142,7 @@ class SglangExperts:
     def _launch(self, gemm: int, x: Tensor, ids: Tensor, gates: Tensor, tile: ServerTile) -> None:
         weights, (tokens, top_k) = self.weights, ids.shape
         values, block, entry = weights.values[gemm], weights.blocks[gemm], tile.to_json()
-        if weights.shape.format == "fp8":
+        if block and weights.shape.format == "fp8":
             entry["BLOCK_SIZE_K"] = min(tile.block_k, block[1])
         descriptor = entry.pop("USE_TMA", False) and gemm == 0
         # The sort's length, since Triton specialises on whether 16 divides it.

@@ -125,7 +125,10 @@ class VllmExperts:
             return meta_quantize(A, quant_dtype, depth, per_act_token_quant)
 
         values = [weight.as_subclass(_OnGpu) for weight in self.weights.values]
-        stand_ins = {"moe_kernel_quantize_input": quantize, "apply_moe_activation": _nothing}
+        stand_ins: dict[str, Any] = {
+            "moe_kernel_quantize_input": quantize,
+            "apply_moe_activation": _nothing,
+        }
         with (
             entry_points(VLLM),
             pretending(gpu),
@@ -189,7 +192,7 @@ def pretending(gpu: Gpu) -> Iterator[None]:
         "get_device_name": gpu.name,
         "get_device_capability": capability(*divmod(gpu.capability or 94, 10)),
     }
-    answers = {
+    answers: dict[str, Any] = {
         name: staticmethod(lambda *_, _fact=fact, **__: _fact) for name, fact in facts.items()
     }
     with patch.multiple(platform, **answers), patch.object(torch.ops.vllm, "fused_experts", direct):
