@@ -2,19 +2,24 @@
 
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from moe import experts as passes
+from moe.activations import ACTIVATIONS
 from moe.experts import Experts, Gradients, Routing
+from moe.formats.base import Projection
+from moe.formats.registry import FORMATS
 from moe.kernels.hopper import HopperUnavailableError
 from moe.kernels.launch import compile_only
 from moe.kernels.sort import sort_thresholds
+from moe.kernels.tape import Tape, can_replay_on
 from moe.tiles.gpu import Gpu
 from moe.tiles.lookup import tiles_for, token_counts
-from moe.tiles.tile import Tiles
+from moe.tiles.tile import Tile, Tiles
 
 _Result = TypeVar("_Result")
 _UNSORTED = frozenset({"direct", "vector"})
@@ -23,7 +28,13 @@ _broken: set[str] = set()  # kernels that this Triton cannot compile
 
 def forward(x: Tensor, routing: Routing, experts: Experts, saved: Tensor | None = None) -> Tensor:
     def run(tiles: Tiles, gpu: Gpu) -> Tensor:
-        return passes.forward(x, routing, experts, tiles, gpu, saved)
+        tensors = x, *routing, saved, *experts.gate_up[1:], *experts.down[1:]
+        if x.is_meta or not can_replay_on(tensors):
+            return passes.forward(x, routing, experts, tiles, gpu, saved)
+        kinds = tuple(None if t is None else (t.shape, t.dtype) for t in tensors)
+        names = experts.down.format.name, experts.activation.name
+        tape = _tape(kinds, *names, experts[3:], tiles["up"], tiles["down"], gpu, x.device)
+        return tape(tensors)
 
     return _on_tiles(run, routing, experts, "forward", frozenset() if saved is None else _UNSORTED)
 
@@ -71,6 +82,30 @@ def compile_all(
         for kernel in distinct.values():
             kernel._init_handles()  # This builds the launcher, with a C compiler in Triton 3.6.
     return len(distinct)
+
+
+@lru_cache(maxsize=1024)
+def _tape(
+    kinds: tuple[Any, ...],
+    format: str,
+    activation: str,
+    settings: tuple[Any, ...],
+    up: Tile,
+    down: Tile,
+    gpu: Gpu,
+    device: torch.device,  # A binary is loaded on one device.
+) -> Tape:
+    """The forward pass for tensors of these shapes and dtypes. All of a model's layers share it."""
+
+    def run(x: Tensor, ids: Tensor, gates: Tensor, saved: Tensor | None, *weights: Any) -> Tensor:
+        halves = weights[: len(weights) // 2], weights[len(weights) // 2 :]
+        first, second = (Projection(FORMATS[format], *half) for half in halves)
+        experts = Experts(first, second, ACTIVATIONS[activation], *settings)
+        return passes.forward(x, Routing(ids, gates), experts, {"up": up, "down": down}, gpu, saved)
+
+    return Tape(
+        run, [kind and torch.empty(kind[0], dtype=kind[1], device="meta") for kind in kinds]
+    )
 
 
 def _on_tiles(

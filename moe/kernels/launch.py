@@ -1,14 +1,16 @@
-"""Starting a kernel, or only compiling it, for the GPU present or any other."""
+"""Starting a kernel; or only recording it, or compiling it for any GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import fields
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from moe.tiles.gpu import Gpu
@@ -16,18 +18,39 @@ from moe.tiles.tile import Tile
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
-_compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
+# Takes a launch's place: (kernel, grid, options, *args).
+_instead: ContextVar[Callable[..., None] | None] = ContextVar("instead", default=None)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: Any) -> None:
+class Launch(NamedTuple):
+    start: Callable[..., Any]  # It takes arguments that Triton would specialise as it did `args`.
+    args: tuple[Any, ...]
+
+
+class Shifted(NamedTuple):
+    """Stands in for a tensor where a descriptor starts `offset` bytes on, even outside it."""
+
+    tensor: Tensor
+    offset: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    def data_ptr(self) -> int:
+        return self.tensor.data_ptr() + self.offset
+
+
+def launch(kernel: Any, grid: tuple[int], gpu: Gpu, *args: Any, **options: Any) -> None:
     """Run `kernel`, whose last parameter is `OVERLAP` and which starts with `await_inputs`."""
     options["enable_fp_fusion"] = True  # Triton 3.10 turns the default off.
     if gpu.has_dependent_launch:
         options["launch_pdl"] = True
-    args = (*args, gpu.has_dependent_launch)
-    if (compiled := _compiled.get()) is not None:
-        compiled.append(kernel.run(*args, grid=grid, warmup=True, **options))
-    elif INTERPRETED:
+    (_instead.get() or _run)(kernel, grid, options, *args, gpu.has_dependent_launch)
+
+
+def _run(kernel: Any, grid: tuple[int], options: dict[str, Any], *args: Any) -> None:
+    if INTERPRETED:
         from moe.kernels.interpreter import exact_arithmetic
 
         with exact_arithmetic():
@@ -92,6 +115,25 @@ def power_of_two(least: int) -> int:
 
 
 @contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Make launches compile and load, but not run, so that they accept meta tensors."""
+    launches: list[Launch] = []
+
+    def record(kernel: Any, grid: tuple[int], options: dict[str, Any], *args: Any) -> None:
+        if INTERPRETED:
+            start = partial(_run, kernel, grid, options)
+        else:
+            start = kernel.run(*args, grid=grid, warmup=True, **options)[(*grid, 1, 1)]
+        launches.append(Launch(start, args))
+
+    token = _instead.set(record)
+    try:
+        yield launches
+    finally:
+        _instead.reset(token)
+
+
+@contextmanager
 def compile_only(absent: Gpu | None = None) -> Iterator[list[Any]]:
     """Make launches compile and not run, so that they accept meta tensors; yields the binaries.
 
@@ -99,7 +141,11 @@ def compile_only(absent: Gpu | None = None) -> Iterator[list[Any]]:
     for the whole process meanwhile.
     """
     compiled: list[Any] = []
-    token = _compiled.set(compiled)
+
+    def compile(kernel: Any, grid: tuple[int], options: dict[str, Any], *args: Any) -> None:
+        compiled.append(kernel.run(*args, grid=grid, warmup=True, **options))
+
+    token = _instead.set(compile)
     driver = triton.runtime.driver
     active = driver._active
     if absent is not None:
@@ -107,7 +153,7 @@ def compile_only(absent: Gpu | None = None) -> Iterator[list[Any]]:
     try:
         yield compiled
     finally:
-        _compiled.reset(token)
+        _instead.reset(token)
         if absent is not None:
             driver.set_active(active)
 

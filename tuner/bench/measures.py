@@ -90,7 +90,7 @@ MEASURES = {
     "host": Measure(
         {"vllm": vllm_peers.OWN, "moe": MOE},
         {"us": meters.host_time},
-        tokens=partial(_up_to, 256),
+        tokens=partial(_up_to, 1024),
         needs_quiet_host=True,
     ),
     "training": Measure(

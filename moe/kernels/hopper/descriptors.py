@@ -1,9 +1,8 @@
 """TMA descriptors, and the device functions that address the ragged kind."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -11,16 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moe.kernels.hopper.compat import barrier, tma_load, tma_store
-
-
-class _Address(NamedTuple):
-    """Stands in for a tensor where a descriptor starts outside its buffer."""
-
-    address: int
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return self.address
+from moe.kernels.launch import Shifted
 
 
 @cache
@@ -44,11 +34,9 @@ def ragged(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
     (first + count, rows - count) covers `count` rows from `first`, and no neighbouring expert's.
     """
     stride, element_size = matrix.stride(0), matrix.element_size()
-    base = _Address(matrix.data_ptr() - rows * stride * element_size, matrix.dtype)
-    shape, layout = (
-        [len(matrix) + 1, rows, matrix.shape[1]],
-        shared_layout(columns, element_size, 3),
-    )
+    base = Shifted(matrix, -rows * stride * element_size)
+    shape = [len(matrix) + 1, rows, matrix.shape[1]]
+    layout = shared_layout(columns, element_size, 3)
     return TensorDescriptor(base, shape, [stride, stride, 1], [1, rows, columns], layout)
 
 

@@ -1,0 +1,135 @@
+"""A function's launches, recorded once and then repeated on other tensors.
+
+Working out a launch's arguments, and letting Triton find the binary for them, takes Python longer
+than a few tokens take the GPU. A tape keeps both, and only allocates and fills in the addresses.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe.kernels.launch import INTERPRETED, Launch, Shifted, recording
+
+_Buffers = list[Any]  # the inputs, then the tensors that the function made; None if absent
+_Filler = Callable[[_Buffers], Any]
+
+
+class _Step(NamedTuple):
+    made: list[tuple[int, tuple[int, ...], torch.dtype]]  # the buffers that are first used here
+    start: Callable[..., Any]
+    args: _Filler
+    freed: list[int]
+
+
+def can_replay_on(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether they are laid out as a tape's examples were: contiguous, and 16-byte aligned."""
+    return all(t is None or (t.is_contiguous() and t.data_ptr() % 16 == 0) for t in tensors)
+
+
+class Tape:
+    """`function` must do nothing but allocate, take views and launch; it returns a new tensor.
+
+    It is called once, on the meta tensors `examples`. Replays take tensors of the same shapes and
+    dtypes, the first of which is not None.
+    """
+
+    def __init__(self, function: Callable[..., Tensor], examples: Sequence[Tensor | None]) -> None:
+        with recording() as launches:
+            result = function(*examples)
+        slots = _Slots(examples, result)
+        self._steps = [slots.step(index, launch) for index, launch in enumerate(launches)]
+        for slot, last in slots.last_steps.items():
+            if slot > len(examples):
+                self._steps[last].freed.append(slot)
+        self._spare = [None] * (len(slots.numbers) - len(examples))
+
+    def __call__(self, inputs: Sequence[Any]) -> Tensor:
+        buffers, allocate = [*inputs, *self._spare], inputs[0].new_empty
+        for made, start, args, freed in self._steps:
+            for slot, shape, dtype in made:
+                buffers[slot] = allocate(shape, dtype=dtype)
+            start(*args(buffers))
+            for slot in freed:
+                buffers[slot] = None
+        return buffers[len(inputs)]
+
+
+class _Slots:
+    """Numbers the storages: the inputs', the result's, then the others as they turn up."""
+
+    def __init__(self, inputs: Sequence[Tensor | None], result: Tensor) -> None:
+        keys = [object() if t is None else t.untyped_storage() for t in (*inputs, result)]
+        self.numbers = {key: slot for slot, key in enumerate(keys)}
+        self.last_steps: dict[int, int] = {}
+        self._inputs, self._result = len(inputs), result
+        self._index = 0  # of the step at hand
+        self._made: list[tuple[int, tuple[int, ...], torch.dtype]] = []
+
+    def step(self, index: int, launch: Launch) -> _Step:
+        self._index, self._made = index, []
+        args = self._filler(launch.args)
+        assert args is not None
+        return _Step(self._made, launch.start, args, [])
+
+    def _filler(self, arg: Any) -> _Filler | None:
+        """What stands for `arg` in a replay; None if it stays as it is."""
+        if isinstance(arg, Tensor):
+            return _pointer(self._slot(arg), arg)
+        if hasattr(arg, "block_shape"):  # a tensor descriptor, of Triton's or of Gluon's
+            base = arg.base if isinstance(arg.base, Shifted) else Shifted(arg.base, 0)
+            return _descriptor(self._slot(base.tensor), base, arg)
+        if isinstance(arg, tuple):
+            fillers = [(index, self._filler(item)) for index, item in enumerate(arg)]
+            return _tuple(arg, [(index, filler) for index, filler in fillers if filler])
+        return None
+
+    def _slot(self, tensor: Tensor) -> int:
+        storage = tensor.untyped_storage()
+        slot = self.numbers.setdefault(storage, len(self.numbers))
+        if slot == self._inputs and slot not in self.last_steps:
+            self._made.append((slot, tuple(self._result.shape), self._result.dtype))
+        elif slot > self._inputs and slot not in self.last_steps:
+            self._made.append((slot, (storage.nbytes() // tensor.element_size(),), tensor.dtype))
+        self.last_steps[slot] = self._index
+        return slot
+
+
+def _offset(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+def _pointer(slot: int, example: Tensor) -> _Filler:
+    offset = _offset(example)
+    if not INTERPRETED:
+        return lambda buffers: buffers[slot].data_ptr() + offset
+
+    def view(buffers: _Buffers) -> Tensor:
+        elements = buffers[slot].detach().view(-1).view(torch.uint8)[offset:].view(example.dtype)
+        return elements.as_strided(example.shape, example.stride())
+
+    return view
+
+
+def _descriptor(slot: int, start: Shifted, example: Any) -> _Filler:
+    kind, fields, offset = type(example), vars(example), _offset(start.tensor) + start.offset
+    view = _pointer(slot, start.tensor) if INTERPRETED else None
+
+    def fill(buffers: _Buffers) -> Any:
+        descriptor = object.__new__(kind)  # Its constructor would check everything again.
+        base = view(buffers) if view else Shifted(buffers[slot], offset)
+        descriptor.__dict__ = {**fields, "base": base}
+        return descriptor
+
+    return fill
+
+
+def _tuple(example: tuple[Any, ...], fillers: list[tuple[int, _Filler]]) -> _Filler | None:
+    def fill(buffers: _Buffers) -> tuple[Any, ...]:
+        items = list(example)
+        for index, filler in fillers:
+            items[index] = filler(buffers)
+        return tuple.__new__(type(example), items)
+
+    return fill if fillers else None
