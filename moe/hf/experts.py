@@ -74,6 +74,8 @@ def fp8_forward(
 
 def _fused_activation(module: ExpertsModule) -> str | None:
     """Our name for the module's activation, if it is certainly one of ours."""
+    if _normalizes(module) or getattr(module, "gate_softcap", None) is not None:
+        return None
     if not module.has_gate:
         return "relu2" if type(module.act_fn) is activations.ReLUSquaredActivation else None
     if "_apply_gate" in module.__dict__:
@@ -91,9 +93,13 @@ def _fused_activation(module: ExpertsModule) -> str | None:
 
 
 def _clamp(module: ExpertsModule) -> tuple[float | None, float | None]:
-    if hasattr(module, "swiglu_alpha"):
-        return module.swiglu_alpha, module.swiglu_limit
-    return module.alpha, module.limit
+    alpha = module.swiglu_alpha if hasattr(module, "swiglu_alpha") else module.alpha
+    return alpha, module.swiglu_limit if hasattr(module, "swiglu_limit") else module.limit
+
+
+def _normalizes(module: ExpertsModule) -> bool:
+    """Whether each expert's output passes a norm before it is weighed."""
+    return getattr(module, "has_post_expert_norm", False)
 
 
 def _total_experts(module: ExpertsModule, local: int) -> int:
@@ -159,6 +165,8 @@ def _one_by_one(
                 weight.shard(0, expert, count).dequantize(x.dtype)[0] for weight in (gate_up, down)
             )
             rows = F.linear(activate(F.linear(x[tokens], first)), second)
+            if _normalizes(module):
+                rows = module._apply_post_expert_norm(rows, ids[tokens, slots])
             out = out.index_add(0, tokens, rows.float() * gates[tokens, slots, None].float())
     return out.to(x.dtype)
 
@@ -166,7 +174,7 @@ def _one_by_one(
 def _report_unfused(module: ExpertsModule) -> None:
     if not torch.compiler.is_compiling():
         _LOGGER.warning_once(
-            f"The activation of {type(module).__name__} is not one that moe fuses, so these "
+            f"{type(module).__name__} has an activation or norm that moe does not fuse, so these "
             "experts run in PyTorch: the results are right, but no faster."
         )
 

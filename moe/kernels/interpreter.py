@@ -1,8 +1,8 @@
 """Makes Triton's interpreter compute bf16 and fp8 as a GPU does.
 
 As of Triton 3.9 it multiplies the raw bits of bf16, truncates when it rounds to bf16, and misrounds
-fp8; 3.6 also cannot loop to a run-time bound, or divide by a constant that came in a tuple. The
-fixes hold only while one of our kernels runs.
+fp8; 3.6 also cannot loop to a run-time bound, divide by a constant that came in a tuple, or point
+to AMD's fp8. The fixes hold only while one of our kernels runs.
 """
 
 from collections.abc import Iterator
@@ -24,13 +24,19 @@ _EMULATED = {
 _Builder = interpreter.InterpreterBuilder
 _stock_cast, _stock_binary, _stock_dot = _Builder.cast_impl, _Builder.binary_op, _Builder.create_dot
 _stock_tensor_methods, _stock_argument = interpreter._patch_lang_tensor, interpreter._implicit_cvt
+_stock_core = interpreter._patch_lang_core
 
 
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(
-            patch.multiple(interpreter, _patch_lang_tensor=_tensor_methods, _implicit_cvt=_argument)
+            patch.multiple(
+                interpreter,
+                _patch_lang_tensor=_tensor_methods,
+                _patch_lang_core=_core,
+                _implicit_cvt=_argument,
+            )
         )
         stack.enter_context(
             patch.multiple(
@@ -76,6 +82,16 @@ def _dot(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
 def _tensor_methods(tensor: Any, scope: Any) -> None:
     _stock_tensor_methods(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _core(language: Any, scope: Any) -> None:
+    _stock_core(language, scope)
+    stock = language.dtype.to_ir
+
+    def to_ir(dtype: Any, builder: Any) -> Any:
+        return dtype if dtype.name == "fp8e4b8" else stock(dtype, builder)
+
+    scope.set_attr(language.dtype, "to_ir", to_ir)
 
 
 def _argument(value: Any) -> Any:

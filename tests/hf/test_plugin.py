@@ -1,6 +1,7 @@
 """`experts_implementation="moe"` against transformers' own eager experts."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -75,6 +76,10 @@ def test_outputs_and_gradients_equal_eager(family, fields, fused, device):
     [
         ("gpt_oss", {"limit": 1.0}),
         ("qwen3_moe", {"_apply_gate": lambda projected: projected.chunk(2, -1)[0].tanh()}),
+        (
+            "qwen3_moe",
+            {"has_post_expert_norm": True, "_apply_post_expert_norm": lambda rows, _: rows.sign()},
+        ),
     ],
 )
 def test_a_changed_gate_is_not_taken_for_ours(family, change):
@@ -116,6 +121,12 @@ def test_a_saved_model_generates_the_same_text_under_torch_compile(tmp_path, dev
     assert counter.frame_count == 1 and "moe.experts" in counter.graphs[0].code
 
 
+def has_soft_caps():
+    from transformers.integrations import finegrained_fp8
+
+    return "gate_softcap" in inspect.getsource(finegrained_fp8)
+
+
 def fp8_experts(device, fields, **quantization):
     """The module that loading an fp8 checkpoint puts in, and an eager one with its weights."""
     from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
@@ -125,6 +136,7 @@ def fp8_experts(device, fields, **quantization):
     )
     twin = copy.deepcopy(tiny.moe_block(model).experts)
     settings = transformers.FineGrainedFP8Config(**quantization)
+    settings.expert_dtype = fields.get("expert_dtype", "fp8")  # Later releases look for it here.
     replace_with_fp8_linear(model, quantization_config=settings)
     model.set_experts_implementation("moe")
     experts = tiny.moe_block(model).experts.to_empty(device="cpu")
@@ -155,6 +167,12 @@ def fp8_experts(device, fields, **quantization):
         ({}, {"weight_block_size": None, "activation_scheme": "static"}, True),
         ({"expert_dtype": "fp4"}, {"scale_fmt": "ue8m0"}, True),
         ({"swiglu_limit": 1.0}, {}, False),
+        pytest.param(
+            {"mlp_gate_softcap": 1.0, "mlp_up_softcap": 1.0},
+            {},
+            False,
+            marks=pytest.mark.skipif(not has_soft_caps(), reason="needs a later transformers"),
+        ),
     ],
 )
 def test_fp8_experts_run_in_place_and_pass_gradients_on(fields, quantization, fused, device):

@@ -101,8 +101,11 @@ def random_case(draw, device, formats, most_tokens):
 def test_random_shapes_routings_and_tiles(device, seed):
     draw, sorts = random.Random(seed), seed % 3 > 0
     case = random_case(draw, device, list(TOLERANCES), 40 if sorts else 4)
-    if case.shape.format == "fp32":  # It has no kernel that skips the sort at every size.
-        sorts = True
+    # Not every shape has a kernel that skips the sort.
+    sorts |= not all(
+        any(not tile.sorts for tile in usable(name, case.shape, len(case.x), HERE))
+        for name in PASSES["forward"]
+    )
     tiles = random_tiles(draw, case, "forward", sorts)
     check_output(case, lambda case: case.run_tiles(tiles))
 

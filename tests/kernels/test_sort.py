@@ -13,7 +13,7 @@ from tests.kernels.fences import fenced
 def counts(monkeypatch):
     """Both sides of each change of kernel. The interpreter sorts slowly, so it gets small ones."""
     if not ON_GPU:
-        for name, value in {"_SCAN_SIZES": (32, 128), "_CHUNK": 32, "_MAX_SPANS": 3}.items():
+        for name, value in {"_SCAN_WARPS": {32: 4, 128: 4}, "_CHUNK": 32, "_MAX_SPANS": 3}.items():
             monkeypatch.setattr(sort, name, value)
     return sorted({max(count + step, 1) for count in sort_thresholds(1) for step in (-1, 0)})
 

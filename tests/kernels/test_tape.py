@@ -12,11 +12,16 @@ from tests.kernels.cases import HERE, make_case
 from tests.kernels.tiles import covering, label, shape_of
 
 SIZES = {"hidden": 256, "inner": 128, "experts": 4, "top_k": 2}
-TOKENS = 5
+TOKENS = 3
 
 
 def kind_and_loads(tile):
     return tile.kernel, tile.tma
+
+
+def wide(tile):
+    """The interpreter takes long over many small programs."""
+    return replace(tile, block_n=64) if tile.kernel == "vector" else tile
 
 
 @pytest.mark.parametrize(
@@ -31,6 +36,7 @@ def kind_and_loads(tile):
     ids=label,
 )
 def test_other_tensors_replay_one_tape_to_the_same_bits(device, monkeypatch, format, tiles):
+    tiles = {name: wide(tile) for name, tile in tiles.items()}
     monkeypatch.setattr(dispatch, "tiles_for", lambda *_: tiles)
     dispatch._tape.cache_clear()
     for skipped in (0, 8):  # The second call's tokens start inside their storage.

@@ -11,9 +11,13 @@ import torch
 from torch import Tensor
 from transformers import CompileConfig, StaticCache
 from transformers.cache_utils import StaticLayer
+from transformers.generation import GenerateDecoderOnlyOutput
 
 from tuner.serve.graphs import graphed_decoding
 
+_CACHE_ARGUMENT = (
+    "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
+)
 _WARM_UP_TOKENS = 4  # Inductor records its graph on the second decoding step.
 
 
@@ -128,7 +132,7 @@ def _generate(
     output = model.generate(
         prompts,
         attention_mask=mask,
-        past_key_values=cache,
+        **{_CACHE_ARGUMENT: cache},
         max_new_tokens=length,
         streamer=watch,
         **settings,
