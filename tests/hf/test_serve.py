@@ -30,7 +30,7 @@ def plain_cpu_path(monkeypatch):
 
 
 def cpu_job(folder, *overrides):
-    return compose_job([*SMALL, "hw=h100", "serve.device=cpu", f"out={folder}", *overrides])
+    return compose_job([*SMALL, "serve.device=cpu", f"out={folder}", *overrides])
 
 
 def saved(folder):
@@ -76,7 +76,7 @@ def test_only_the_tuned_contender_sees_tables(tmp_path, monkeypatch):
     tiny.make_config("qwen3_moe").save_pretrained(tmp_path)
     job, seen = cpu_job(tmp_path, f"hf_model={tmp_path}", "serve.concurrency=1"), []
     tile = {f"BLOCK_SIZE_{side}": 16 for side in "MNK"} | {"GROUP_SIZE_M": 1}
-    table = tmp_path / "E=8,N=16,device_name=NVIDIA_H100_80GB_HBM3.json"
+    table = tmp_path / f"E=8,N=16,device_name={job.gpu.name}.json"
     table.write_text(json.dumps({"1": tile | {"num_warps": 4, "num_stages": 2}}))
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
 
