@@ -94,6 +94,12 @@ def _normal_cdf(x: tl.tensor) -> tl.tensor:
     return 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
 
 
+@triton.jit
+def _identity(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return up
+
+
+IDENTITY = Activation("identity", False, _identity, None)  # for the backward pass's GEMM
 ACTIVATIONS = {
     activation.name: activation
     for activation in (

@@ -11,10 +11,10 @@ from moe.formats.operands import Rows
 from moe.kernels.combine import combine
 from moe.kernels.down import project_and_combine, project_down
 from moe.kernels.grad_bias import bias_gradient
-from moe.kernels.grad_hidden import hidden_gradients
+from moe.kernels.grad_hidden import through_activation, through_down
 from moe.kernels.grad_weight import weight_gradient
-from moe.kernels.grouped import Call
 from moe.kernels.operands import fp8_group
+from moe.kernels.schedule import Call
 from moe.kernels.sort import Plan, sort_by_expert
 from moe.kernels.up import project_up
 from moe.tiles.gpu import Gpu
@@ -89,7 +89,6 @@ def forward(
         call,
         up,
         interleaved=experts.interleaved,
-        following=experts.down,
         group=fp8_group(experts.down, down),
         saved=saved,
     )
@@ -118,19 +117,17 @@ def backward(
     gate_up, down, shape = experts.gate_up, experts.down, experts.shape(routing.ids.shape[1])
     block_ms = tiles["grad_hidden"].block_m, tiles["grad_input"].block_m
     call = Call(sort_by_expert(routing.ids, shape.num_experts, *block_ms, gpu), shape, gpu)
-    grad_saved, weighted, partial_gates = hidden_gradients(
-        grad_out,
-        down,
+    grad_saved, weighted, grad_gates = through_activation(
+        through_down(grad_out, down, call, tiles["grad_hidden"]),
         saved,
         routing.gates,
         experts.activation,
         experts.interleaved,
         call,
-        tiles["grad_hidden"],
     )
     found = {}
     if "gates" in wanted:
-        found["gates"] = _gate_gradient(partial_gates, grad_out, routing, down.bias)
+        found["gates"] = _gate_gradient(grad_gates, grad_out, routing, down.bias)
     if "down" in wanted:
         found["down"] = weight_gradient(grad_out, weighted, True, call, tiles["grad_down"])
     del weighted
@@ -148,9 +145,8 @@ def backward(
 
 
 def _gate_gradient(
-    partial: Tensor, grad_out: Tensor, routing: Routing, down_bias: Tensor | None
+    total: Tensor, grad_out: Tensor, routing: Routing, down_bias: Tensor | None
 ) -> Tensor:
-    total = partial.sum(1).view_as(routing.gates)
     if down_bias is not None:
         by_expert = grad_out.float() @ down_bias.float().T
         here = (routing.ids >= 0) & (routing.ids < len(down_bias))

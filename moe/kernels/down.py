@@ -10,8 +10,9 @@ from torch import Tensor
 from moe.formats.base import Projection
 from moe.formats.operands import Block, Matrix, Rows
 from moe.kernels import hopper, vector
-from moe.kernels.grouped import Call, grouped_matmul, store_block
+from moe.kernels.grouped import grouped_matmul, store_block
 from moe.kernels.operands import prepare
+from moe.kernels.schedule import Call
 from moe.tiles.tile import Tile
 
 

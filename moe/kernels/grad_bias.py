@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.kernels.grouped import Call
 from moe.kernels.launch import await_inputs, cdiv, launch, size
+from moe.kernels.schedule import Call
 
 _ROWS, _COLUMNS = 64, 64
 

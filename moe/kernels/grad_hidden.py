@@ -1,96 +1,106 @@
 """The first step back: the output's gradient through the down weights and the activation.
 
-A gate's gradient is <hidden, grad_out . down>, so the experts' outputs need not be kept.
+A gate's gradient is <hidden, grad_out . down>, so the experts' outputs need not be kept. The
+activation has a kernel of its own: as the GEMM's epilogue, its five passes over memory would leave
+the matrix units waiting.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.activations import Activation
+from moe.activations import IDENTITY, Activation
 from moe.formats.base import Projection
-from moe.formats.operands import Block, Matrix, Rows
-from moe.kernels.grouped import Call, grouped_matmul, store_block
-from moe.kernels.launch import cdiv
-from moe.kernels.operands import prepare
+from moe.kernels.launch import await_inputs, cdiv, launch, power_of_two, size
+from moe.kernels.schedule import Call
+from moe.kernels.up import project_up
 from moe.tiles.tile import Tile
+
+_ELEMENTS, _MOST_COLUMNS = 1024, 256  # of a program's step
 
 
 class HiddenGradients(NamedTuple):
     saved: Tensor  # [T*k, 2I]: the pre-activation's gradient, in the order of gate_up's rows
     weighted: Tensor  # [T*k, I]: the hidden activations times their gates
-    gates: Tensor  # [T*k, column blocks], by pair: the gates' gradient, still to be summed
+    gates: Tensor  # [T, k], fp32
 
 
-class _Differentiate(NamedTuple):
-    write: Any
-    saved: Any
-    gates: Any
-    order: Any
-    out: Any  # HiddenGradients
-    # Constants.
-    value: Any
-    slopes: Any
-    gated: Any
-    interleaved: Any
-
-
-@triton.jit
-def _write(
-    epilogue: _Differentiate, acc: tl.tensor, w: Matrix, block: Block, TILE: tl.constexpr
+@triton.jit(do_not_specialize=["count"])
+def _differentiate_kernel(
+    saved,
+    gates,
+    position,
+    out: HiddenGradients,
+    count: int,
+    width: tl.tensor,
+    VALUE: tl.constexpr,
+    SLOPES: tl.constexpr,
+    GATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    PAIRS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    out, width = epilogue.out, w.columns
-    stride = 2 * width if epilogue.gated else width
-    columns = block.column + tl.arange(0, TILE.block_n)
-    mask = block.present[:, None] & (columns < width)[None, :]
-    saved = epilogue.saved + block.rows[:, None].to(tl.int64) * stride + columns[None, :]
-    gate = tl.load(saved, mask, 0.0).to(tl.float32)
-    if epilogue.gated:
-        up = tl.load(saved + width, mask, 0.0).to(tl.float32)
-    else:
-        up = gate
-    pairs = tl.load(epilogue.order + block.rows, block.present, 0)
-    weight = tl.load(epilogue.gates + pairs, block.present, 0.0).to(tl.float32)[:, None]
+    """`out.weighted` comes in holding grad_out . down, and is overwritten."""
+    await_inputs(OVERLAP)
+    pairs = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
+    rows = tl.load(position + pairs, pairs < count, -1).to(tl.int64)[:, None]
+    weight = tl.load(gates + pairs, pairs < count, 0.0).to(tl.float32)[:, None]
+    starts = rows * width * (2 if GATED else 1)
+    total = tl.zeros([PAIRS, COLUMNS], tl.float32)
+    for column in range(0, width, COLUMNS):
+        columns = column + tl.arange(0, COLUMNS)[None, :]
+        mask = (rows >= 0) & (columns < width)
+        grad = tl.load(out.weighted + rows * width + columns, mask, 0.0).to(tl.float32)
+        gate = tl.load(saved + starts + columns, mask, 0.0).to(tl.float32)
+        if GATED:
+            up = tl.load(saved + starts + width + columns, mask, 0.0).to(tl.float32)
+        else:
+            up = gate
+        hidden = VALUE(gate, up)
+        total += grad * hidden
+        by_gate, by_up = SLOPES(gate, up)
+        grad *= weight
+        if INTERLEAVED:
+            tl.store(out.saved + starts + 2 * columns, grad * by_gate, mask)
+            tl.store(out.saved + starts + 2 * columns + 1, grad * by_up, mask)
+        else:
+            tl.store(out.saved + starts + columns, grad * by_gate, mask)
+            if GATED:
+                tl.store(out.saved + starts + width + columns, grad * by_up, mask)
+        tl.debug_barrier()  # Another thread may hold a copy of an element that is still to be read.
+        tl.store(out.weighted + rows * width + columns, hidden * weight, mask)
+    tl.store(out.gates + pairs, tl.sum(total, 1), pairs < count)
 
-    hidden = epilogue.value(gate, up)
-    partial = out.gates + pairs.to(tl.int64) * tl.cdiv(width, TILE.block_n)
-    tl.store(partial + block.column // TILE.block_n, tl.sum(acc * hidden, 1), block.present)
-    store_block(out.weighted, hidden * weight, block, columns, width, width)
 
-    by_gate, by_up = epilogue.slopes(gate, up)
-    acc *= weight
-    if epilogue.interleaved:
-        both = tl.interleave(acc * by_gate, acc * by_up)
-        columns = 2 * block.column + tl.arange(0, 2 * TILE.block_n)
-        store_block(out.saved, both, block, columns, stride, stride)
-    else:
-        store_block(out.saved, acc * by_gate, block, columns, width, stride)
-        if epilogue.gated:
-            store_block(out.saved + width, acc * by_up, block, columns, width, stride)
+def through_down(grad_out: Tensor, down: Projection, call: Call, tile: Tile) -> Tensor:
+    """[T, H] -> [T*k, I], in the plan's order."""
+    return project_up(grad_out, down.transposed(), IDENTITY, call, tile).data
 
 
-def hidden_gradients(
-    grad_out: Tensor,
-    down: Projection,
+def through_activation(
+    grad_hidden: Tensor,
     saved: Tensor,
     gates: Tensor,
     activation: Activation,
     interleaved: bool,
     call: Call,
-    tile: Tile,
 ) -> HiddenGradients:
-    a, w = prepare(Rows(grad_out), down.transposed(), 1, tile, call.gpu)
-    count, width = len(saved), call.shape.intermediate_size
+    """`grad_hidden`, which does not hold the gates yet, becomes the result's `weighted`."""
+    count, width = grad_hidden.shape
     out = HiddenGradients(
-        torch.empty_like(saved),
-        saved.new_empty(count, width),
-        saved.new_zeros(count, cdiv(width, tile.block_n), dtype=torch.float32),
+        torch.empty_like(saved), grad_hidden, torch.empty_like(gates, dtype=torch.float32)
     )
-    flags = tl.constexpr(activation.gated), tl.constexpr(interleaved)
-    inputs = saved, gates, call.plan.order
-    epilogue = _Differentiate(_write, *inputs, out, activation.value, activation.slopes, *flags)
-    grouped_matmul(a, w, epilogue, call, tile, gathers=True)
+    columns = min(power_of_two(width), _MOST_COLUMNS)
+    pairs = _ELEMENTS // columns
+    launch(
+        _differentiate_kernel,
+        (cdiv(count, pairs),),
+        call.gpu,
+        *(saved, gates, call.plan.position, out, count, size(width)),
+        *(activation.value, activation.slopes, activation.gated, interleaved, pairs, columns),
+    )
     return out

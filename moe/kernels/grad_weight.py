@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.kernels import hopper
-from moe.kernels.grouped import Call, split_tile
 from moe.kernels.launch import await_inputs, cdiv, constants, launch, size
+from moe.kernels.schedule import Call, split_tile
 from moe.tiles.tile import Tile
 
 

@@ -4,7 +4,7 @@ An epilogue is a named tuple of kernel arguments whose `write` field is a device
 `write(epilogue, acc, w, block, TILE)`, with `acc` [block_m, block_n] in fp32.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -13,72 +13,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe.formats.operands import Block, Matrix, Rows, weight_rows
 from moe.formats.scaled import scale_outputs
-from moe.kernels.launch import await_inputs, cdiv, constants, launch, size
-from moe.kernels.sort import Plan, most_blocks
-from moe.tiles.gpu import Gpu
-from moe.tiles.shape import Shape
-from moe.tiles.tile import DIRECT_PAIRS, Tile
-
-_DIRECT_PAIRS = tl.constexpr(DIRECT_PAIRS)
-
-
-class Call(NamedTuple):
-    """What all GEMMs of one pass share."""
-
-    plan: Plan
-    shape: Shape
-    gpu: Gpu
-
-
-class Schedule(NamedTuple):
-    """Where a kernel finds its rows."""
-
-    blocks: Any  # the plan's row blocks; None if the pairs are not sorted
-    order: Any  # set if sorted rows are gathered from tokens
-    ids: Any  # set if the pairs are not sorted
-    pairs_per_source: Any  # a constant: k if the activations are tokens, else 1
-    experts: Any
-
-
-@triton.jit
-def split_tile(
-    tile: tl.tensor, down: tl.tensor, across: tl.tensor, group_m: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's row block and column block. `group_m` row blocks cross the columns together."""
-    first = tile // (group_m * across) * group_m
-    height = tl.minimum(down - first, group_m)
-    within = tile - first * across
-    return first + within % height, within // height
-
-
-@triton.jit
-def _sorted_rows(schedule: Schedule, index: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    entry = schedule.blocks + 4 * (1 + index)
-    expert, first = tl.load(entry), tl.load(entry + 1)
-    rows = first + tl.arange(0, TILE.block_m)
-    present = rows < tl.load(entry + 2)
-    if schedule.order is None:
-        sources = rows
-    else:
-        sources = tl.load(schedule.order + rows, present, 0) // schedule.pairs_per_source
-    return expert, first, rows, sources, present
-
-
-@triton.jit
-def _direct_rows(
-    schedule: Schedule, pair: tl.tensor, count: tl.tensor, TILE: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The pairs that share `pair`'s expert, if it leads a block of them; else expert -1."""
-    pairs = tl.arange(0, _DIRECT_PAIRS)
-    expert = tl.load(schedule.ids + pair)
-    same = tl.load(schedule.ids + pairs, pairs < count, -1) == expert
-    before = tl.sum((same & (pairs < pair)).to(tl.int32))
-    lanes = tl.cumsum(same.to(tl.int32), 0) - 1 - before
-    mine = same[None, :] & (lanes[None, :] == tl.arange(0, TILE.block_m)[:, None])
-    rows = tl.max(tl.where(mine, pairs[None, :], -1), 1)
-    leads = (before % TILE.block_m == 0) & (expert >= 0) & (expert < schedule.experts)
-    expert = tl.where(leads, expert, -1).to(tl.int32)
-    return expert, pair, rows, rows // schedule.pairs_per_source, rows >= 0
+from moe.kernels.launch import await_inputs, cdiv, constants, launch
+from moe.kernels.prefetch import prefetch_sizes, prefetch_sorted, prefetch_tile
+from moe.kernels.schedule import Call, Schedule, direct_rows, schedule_of, sorted_rows, split_tile
+from moe.kernels.sort import most_blocks
+from moe.tiles.tile import Tile
 
 
 @triton.jit
@@ -108,7 +47,7 @@ def _compute(a: Rows, w: Matrix, block: Block, epilogue: tl.tuple, TILE: tl.cons
     epilogue.write(epilogue, acc, w, block, TILE)
 
 
-@triton.jit(do_not_specialize=["count", "group_m"])
+@triton.jit(do_not_specialize=["count", "group_m", "expected", "early", "sectors"])
 def _grouped_kernel(
     a: Rows,
     w: Matrix,
@@ -118,25 +57,38 @@ def _grouped_kernel(
     epilogue: tl.tuple,
     count: int,
     group_m: int,
+    expected: int,
+    early: int,
+    sectors: int,
     TILE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
     WIDTH: tl.constexpr = TILE.block_n // w.parts
     across = (w.columns + WIDTH - 1) // WIDTH
     if schedule.blocks is None:
+        if schedule.gathers:
+            await_inputs(OVERLAP)
         tile = tl.program_id(0)
-        expert, first, rows, sources, present = _direct_rows(schedule, tile // across, count, TILE)
+        expert, first, rows, sources, present = direct_rows(schedule, tile // across, count, TILE)
+        column = tile % across * WIDTH
+        if not schedule.gathers:
+            if OVERLAP:
+                if (expert >= 0) & (tile < early):
+                    prefetch_tile(w, expert, column, sectors, TILE)
+            await_inputs(OVERLAP)
         if expert >= 0:
-            column = tile % across * WIDTH
             block = Block(a_descriptor, w_descriptor, expert, first, rows, sources, present, column)
             _compute(a, w, block, epilogue, TILE)
     else:
+        if OVERLAP:
+            if tl.program_id(0) < early:
+                prefetch_sorted(w, schedule, expected, group_m, sectors, TILE)
+        await_inputs(OVERLAP)
         down = tl.load(schedule.blocks)
         programs = tl.num_programs(0)
         for tile in tl.range(tl.program_id(0), down * across, programs, flatten=TILE.flatten):
             index, column = split_tile(tile, down, across, group_m)
-            expert, first, rows, sources, present = _sorted_rows(schedule, index, TILE)
+            expert, first, rows, sources, present = sorted_rows(schedule, index, TILE)
             column *= WIDTH
             block = Block(a_descriptor, w_descriptor, expert, first, rows, sources, present, column)
             _compute(a, w, block, epilogue, TILE)
@@ -149,16 +101,6 @@ def store_block(
     """Write `values` to the block's rows of `out`, in the `columns` below `width`."""
     mask = block.present[:, None] & (columns < width)[None, :]
     tl.store(out + block.rows[:, None].to(tl.int64) * stride + columns[None, :], values, mask)
-
-
-def schedule_of(call: Call, tile: Tile, gathers: bool) -> Schedule:
-    plan, shape = call.plan, call.shape
-    per_source = tl.constexpr(shape.top_k if gathers else 1)
-    if plan.blocks is None:
-        return Schedule(None, None, plan.ids, per_source, size(shape.num_experts))
-    return Schedule(
-        plan.blocks[tile.block_m], plan.order if gathers else None, None, per_source, None
-    )
 
 
 def grouped_matmul(
@@ -187,6 +129,7 @@ def grouped_matmul(
         *args,
         count,
         tile.group_m,
+        *prefetch_sizes(w, call, tile, gathers),
         constants(tile),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,

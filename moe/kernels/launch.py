@@ -7,10 +7,8 @@ from dataclasses import fields
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from moe.tiles.gpu import Gpu
@@ -27,29 +25,19 @@ class Launch(NamedTuple):
     args: tuple[Any, ...]
 
 
-class Shifted(NamedTuple):
-    """Stands in for a tensor where a descriptor starts `offset` bytes on, even outside it."""
+def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: Any) -> None:
+    """Run `kernel`, whose last parameter is `OVERLAP`.
 
-    tensor: Tensor
-    offset: int
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.tensor.dtype
-
-    def data_ptr(self) -> int:
-        return self.tensor.data_ptr() + self.offset
-
-
-def launch(kernel: Any, grid: tuple[int], gpu: Gpu, *args: Any, **options: Any) -> None:
-    """Run `kernel`, whose last parameter is `OVERLAP` and which starts with `await_inputs`."""
+    It must call `await_inputs` in every program, before it writes anything or reads what the
+    previous kernel wrote.
+    """
     options["enable_fp_fusion"] = True  # Triton 3.10 turns the default off.
     if gpu.has_dependent_launch:
         options["launch_pdl"] = True
     (_instead.get() or _run)(kernel, grid, options, *args, gpu.has_dependent_launch)
 
 
-def _run(kernel: Any, grid: tuple[int], options: dict[str, Any], *args: Any) -> None:
+def _run(kernel: Any, grid: tuple[int, ...], options: dict[str, Any], *args: Any) -> None:
     if INTERPRETED:
         from moe.kernels.interpreter import exact_arithmetic
 
@@ -63,8 +51,8 @@ def _run(kernel: Any, grid: tuple[int], options: dict[str, Any], *args: Any) -> 
 def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Wait for the previous kernel's results, then let the next kernel start loading.
 
-    In that order, so that a kernel overlaps with its predecessor only: all earlier results are
-    complete when it starts.
+    In that order, so that a pass's second GEMM may read the ids and the plan before its own wait:
+    they were complete when the first GEMM let it start.
     """
     if OVERLAP:
         tl.inline_asm_elementwise(
@@ -75,6 +63,13 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
             is_pure=False,
             pack=1,
         )
+
+
+@triton.jit
+def admit_next(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start at once. A GEMM must not: see `await_inputs`."""
+    if OVERLAP:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
 
 
 def size(value: int) -> Any:
@@ -119,7 +114,7 @@ def recording() -> Iterator[list[Launch]]:
     """Make launches compile and load, but not run, so that they accept meta tensors."""
     launches: list[Launch] = []
 
-    def record(kernel: Any, grid: tuple[int], options: dict[str, Any], *args: Any) -> None:
+    def record(kernel: Any, grid: tuple[int, ...], options: dict[str, Any], *args: Any) -> None:
         if INTERPRETED:
             start = partial(_run, kernel, grid, options)
         else:
@@ -142,7 +137,7 @@ def compile_only(absent: Gpu | None = None) -> Iterator[list[Any]]:
     """
     compiled: list[Any] = []
 
-    def compile(kernel: Any, grid: tuple[int], options: dict[str, Any], *args: Any) -> None:
+    def compile(kernel: Any, grid: tuple[int, ...], options: dict[str, Any], *args: Any) -> None:
         compiled.append(kernel.run(*args, grid=grid, warmup=True, **options))
 
     token = _instead.set(compile)

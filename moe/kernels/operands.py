@@ -67,14 +67,16 @@ def _as_fp8(a: Rows, weights: Projection, group: int, gpu: Gpu) -> Rows:
     if a.scales is not None:
         return a
     # A static scale is meant for the weights' type, and e4m3fnuz has half the range of e4m3fn.
-    return quantize_rows(a.data, group, dtype, gpu, weights.input_scale, 1 + (stored != dtype))
+    static = weights.input_scale, 1 + (stored != dtype)
+    return quantize_rows(a.data, group, dtype, gpu, *static)
 
 
 def _widening(weights: Projection, scales: Tensor, tile: Tile, gpu: Gpu) -> tuple[Any, ...]:
     """`Matrix`'s fields from `widen` on."""
     values, zeros = weights.values, weights.zeros
     # Hopper's warp-group instruction takes its operand in pairs. Any width gives the same numbers.
-    pairs = gpu.capability == 90 and tile.swap and tile.block_n >= 64 and tile.num_warps >= 4
+    grouped = tile.block_m >= 16 and tile.block_n >= 64 and tile.num_warps >= 4
+    pairs = gpu.capability == 90 and tile.swap and grouped
     return (
         weights.format.widen,
         None if zeros is None else zeros.contiguous(),

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.operands import Rows
-from moe.kernels.launch import await_inputs, cdiv, launch, power_of_two
+from moe.kernels.launch import admit_next, await_inputs, cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
 WHOLE_ROW = -1  # as a group: one scale for each row
@@ -36,6 +36,7 @@ def _quantize_kernel(
     STATIC_FACTOR: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    admit_next(OVERLAP)  # The GEMM that follows can prefetch during this kernel and the last.
     await_inputs(OVERLAP)
     ACROSS: tl.constexpr = (DEPTH + out.group - 1) // out.group
     groups = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)

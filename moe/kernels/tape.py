@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe.kernels.launch import INTERPRETED, Launch, Shifted, recording
+from moe.kernels.launch import INTERPRETED, Launch, recording
 
 _Buffers = list[Any]  # the inputs, then the tensors that the function made; None if absent
 _Filler = Callable[[_Buffers], Any]
@@ -21,6 +21,16 @@ class _Step(NamedTuple):
     start: Callable[..., Any]
     args: _Filler
     freed: list[int]
+
+
+class _Within(NamedTuple):
+    """As a descriptor's base, it stands in for a view that starts `offset` bytes into a tensor."""
+
+    tensor: Tensor
+    offset: int
+
+    def data_ptr(self) -> int:
+        return self.tensor.data_ptr() + self.offset
 
 
 def can_replay_on(tensors: Sequence[Tensor | None]) -> bool:
@@ -46,7 +56,8 @@ class Tape:
         self._spare = [None] * (len(slots.numbers) - len(examples))
 
     def __call__(self, inputs: Sequence[Any]) -> Tensor:
-        buffers, allocate = [*inputs, *self._spare], inputs[0].new_empty
+        buffers: _Buffers = [*inputs, *self._spare]
+        allocate = inputs[0].new_empty
         for made, start, args, freed in self._steps:
             for slot, shape, dtype in made:
                 buffers[slot] = allocate(shape, dtype=dtype)
@@ -78,8 +89,7 @@ class _Slots:
         if isinstance(arg, Tensor):
             return _pointer(self._slot(arg), arg)
         if hasattr(arg, "block_shape"):  # a tensor descriptor, of Triton's or of Gluon's
-            base = arg.base if isinstance(arg.base, Shifted) else Shifted(arg.base, 0)
-            return _descriptor(self._slot(base.tensor), base, arg)
+            return _descriptor(self._slot(arg.base), arg)
         if isinstance(arg, tuple):
             fillers = [(index, self._filler(item)) for index, item in enumerate(arg)]
             return _tuple(arg, [(index, filler) for index, filler in fillers if filler])
@@ -112,13 +122,13 @@ def _pointer(slot: int, example: Tensor) -> _Filler:
     return view
 
 
-def _descriptor(slot: int, start: Shifted, example: Any) -> _Filler:
-    kind, fields, offset = type(example), vars(example), _offset(start.tensor) + start.offset
-    view = _pointer(slot, start.tensor) if INTERPRETED else None
+def _descriptor(slot: int, example: Any) -> _Filler:
+    kind, fields, offset = type(example), vars(example), _offset(example.base)
+    view = _pointer(slot, example.base) if INTERPRETED else None
 
     def fill(buffers: _Buffers) -> Any:
         descriptor = object.__new__(kind)  # Its constructor would check everything again.
-        base = view(buffers) if view else Shifted(buffers[slot], offset)
+        base = view(buffers) if view else _Within(buffers[slot], offset)
         descriptor.__dict__ = {**fields, "base": base}
         return descriptor
 

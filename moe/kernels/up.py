@@ -11,9 +11,10 @@ from moe.activations import Activation
 from moe.formats.base import Projection
 from moe.formats.operands import Block, Matrix, Rows
 from moe.kernels import hopper, vector
-from moe.kernels.grouped import Call, grouped_matmul, store_block
+from moe.kernels.grouped import grouped_matmul, store_block
 from moe.kernels.operands import prepare
 from moe.kernels.quantize import fp8_rows, to_fp8
+from moe.kernels.schedule import Call
 from moe.tiles.tile import Tile
 
 
@@ -59,19 +60,18 @@ def project_up(
     call: Call,
     tile: Tile,
     *,
-    interleaved: bool,
-    following: Projection,
-    group: int,
-    saved: Tensor | None,
+    interleaved: bool = False,
+    group: int = 0,
+    saved: Tensor | None = None,
 ) -> Rows:
     """[T, H] -> [T*k, I], in the plan's order, also writing the pre-activation to `saved`.
 
-    The result is quantised if the `following` GEMM wants a `group` as wide as this tile.
+    The result is quantised if the next GEMM wants a `group` as wide as this tile.
     """
     parts = 2 if activation.gated and not interleaved else 1
     a, w = prepare(Rows(x), weights, parts, tile, call.gpu)
     if tile.kernel == "vector":
-        return Rows(vector.project_up(x, w, following.values, activation, call, tile))
+        return Rows(vector.project_up(x, w, activation, call, tile))
     quantizes = group == tile.block_n // (1 + activation.gated)
     if tile.kernel == "hopper":  # It stages one type of output, and half a tile at a time.
         quantizes &= activation.gated and saved is None

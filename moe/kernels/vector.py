@@ -5,38 +5,17 @@ Programs on the same weights run side by side, so an expert that tokens share is
 once. `num_stages` unrolls the loop over the depth.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moe.activations import Activation
 from moe.formats.operands import Matrix, load_scales, weight_rows
-from moe.kernels.grouped import Call, add_bias
+from moe.kernels.grouped import add_bias
 from moe.kernels.launch import await_inputs, cdiv, constants, launch, size
+from moe.kernels.prefetch import prefetch_tile, vector_prefetch_sizes
+from moe.kernels.schedule import Call
 from moe.tiles.tile import Tile
-
-# Memory would idle between the two kernels. So the first kernel's last programs end by asking L2
-# for as many of the second's weights as arrive in that gap.
-_GAP_US = 2.5
-_LAST_PROGRAMS_PER_MULTIPROCESSOR = 4
-
-
-@triton.jit
-def _prefetch(address: tl.tensor, length: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        """{
-        .reg .pred first;
-        mov.u32 $0, %tid.x;
-        setp.eq.u32 first, $0, 0;
-        @first cp.async.bulk.prefetch.L2.global [$1], $2;
-        }""",
-        "=&r,l,r",
-        [address, length],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
 
 
 @triton.jit
@@ -77,16 +56,12 @@ def _partial_sums(
     return total
 
 
-@triton.jit(do_not_specialize=["count", "share", "shares"])
+@triton.jit(do_not_specialize=["count"])
 def _up_kernel(
     x,
     w: Matrix,
     ids,
     hidden,
-    following,
-    expert_bytes: tl.tensor,
-    share: int,
-    shares: int,
     count: int,
     ACTIVATE: tl.constexpr,
     experts: tl.tensor,
@@ -103,11 +78,6 @@ def _up_kernel(
         token = x + (pair // TOP_K).to(tl.int64) * w.depth
         rows, present = weight_rows(w, column, TILE)
         sums = _partial_sums(token, True, w, expert, rows, present, CHUNK, TILE)
-        if OVERLAP:
-            behind = (tl.num_programs(0) - 1 - tl.program_id(0)) // count
-            if behind < shares:
-                start = expert.to(tl.int64) * expert_bytes + behind * share
-                _prefetch(following.to(tl.int64) + start, share)
         sums = add_bias(tl.sum(sums, 1), w, expert, rows, present)
         if w.parts == 2:
             gate, up = sums.reshape(2, WIDTH).T.split()
@@ -139,7 +109,7 @@ def _weighted_sums(
     return gate * add_bias(sums, w, experts, columns[:, None], once)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "early", "sectors"])
 def _down_kernel(
     hidden,
     w: Matrix,
@@ -147,6 +117,8 @@ def _down_kernel(
     gates,
     out,
     tokens: int,
+    early: int,
+    sectors: int,
     experts: tl.tensor,
     TOP_K: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -154,8 +126,14 @@ def _down_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Takes `block_m` of a token's slots at a time. One at a time skips experts held elsewhere."""
-    await_inputs(OVERLAP)
     token, column = tl.program_id(0) % tokens, tl.program_id(0) // tokens * TILE.block_n
+    if OVERLAP:
+        if tl.program_id(0) < early:
+            for slot in range(TOP_K):
+                picked = tl.load(ids + token * TOP_K + slot)
+                if (picked >= 0) & (picked < experts):
+                    prefetch_tile(w, picked, column, sectors, TILE)
+    await_inputs(OVERLAP)
     lanes = tl.arange(0, TILE.block_m * TILE.block_n)
     columns, end = column + lanes % TILE.block_n, token * TOP_K + TOP_K
     total = tl.zeros([TILE.block_m * TILE.block_n, TILE.block_k // CHUNK], tl.float32)
@@ -180,24 +158,13 @@ def _down_kernel(
     tl.store(out + token.to(tl.int64) * w.columns + written, sums, written < w.columns)
 
 
-def project_up(
-    x: Tensor, w: Matrix, following: Tensor, activation: Activation, call: Call, tile: Tile
-) -> Tensor:
-    """[T, H] -> [T*k, I], in the pairs' order. `following` holds the next kernel's weights."""
-    ids, shape, gpu = call.plan.ids, call.shape, call.gpu
-    hidden, count = x.new_empty(ids.numel(), shape.intermediate_size), ids.numel()
-    across = cdiv(shape.intermediate_size * w.parts.value, tile.block_n)
-    expert_bytes, local = following.nbytes // len(following), max(shape.local_rows(len(x)), 1)
-    shares = min(across, int(gpu.multiprocessors * _LAST_PROGRAMS_PER_MULTIPROCESSOR / local) + 1)
-    share = int(min(_GAP_US * gpu.tb_per_s * 1e6 / local, expert_bytes)) // shares // 128 * 128
-    ahead = (
-        following.view(torch.uint8),
-        size(expert_bytes),
-        share,
-        shares if share and expert_bytes % 16 == 0 else 0,
-    )
-    args = (x, w, ids, hidden, *ahead, count, activation.value, *_sizes(w, call, tile))
-    launch(_up_kernel, (count * across,), gpu, *args, num_warps=tile.num_warps, num_stages=1)
+def project_up(x: Tensor, w: Matrix, activation: Activation, call: Call, tile: Tile) -> Tensor:
+    """[T, H] -> [T*k, I], in the pairs' order."""
+    ids, width = call.plan.ids, call.shape.intermediate_size
+    hidden, count = x.new_empty(ids.numel(), width), ids.numel()
+    programs = count * cdiv(width * w.parts.value, tile.block_n)
+    args = (x, w, ids, hidden, count, activation.value, *_sizes(w, call, tile))
+    launch(_up_kernel, (programs,), call.gpu, *args, num_warps=tile.num_warps, num_stages=1)
     return hidden
 
 
@@ -206,7 +173,8 @@ def project_down(hidden: Tensor, w: Matrix, gates: Tensor, call: Call, tile: Til
     ids, width = call.plan.ids, call.shape.hidden_size
     out = hidden.new_empty(len(ids), width)
     programs = len(ids) * cdiv(width, tile.block_n)
-    args = (hidden, w, ids, gates, out, len(ids), *_sizes(w, call, tile))
+    lead = vector_prefetch_sizes(w, call, tile)
+    args = (hidden, w, ids, gates, out, len(ids), *lead, *_sizes(w, call, tile))
     launch(_down_kernel, (programs,), call.gpu, *args, num_warps=tile.num_warps, num_stages=1)
     return out
 

@@ -38,16 +38,17 @@ def _matrix(name: str, shape: Shape, gpu: Gpu) -> list[Tile]:
         return [Tile(m, 64, 32, num_stages=2) for m in (16, 64)]
     if format.bits == 16 or name not in FORWARD:
         tiles = [*_few_rows(name, (64, 128), tma), *_many_rows(64, tma), *_hopper(name, 64)]
+        tiles += [Tile(m, 64, 128, swap=True) for m in (16, 64)]
         return [*tiles, Tile(128, 256, 64, 8, 8, 4, tma=tma)]
     scaled = shape.scale_block(name)[1]
     if format.fp8_step is None or not gpu.has_fp8 or 0 < scaled < 32:
         return [replace(tile, widen=format.fp8_step is not None) for tile in _widening(name, tma)]
     depth = min(scaled or 128, 128)
     tiles = [*_few_rows(name, (depth, 2 * depth), tma), *_many_rows(depth, tma)]
+    if name == "down":  # After a `vector` up kernel, this saves the launch that quantises.
+        tiles.append(Tile(8, 64, 128, 1, 2, 4, "direct", swap=True, widen=True))
     if not scaled:  # No partial sums are kept, which leaves registers for a wider tile.
         return [*tiles, Tile(128, 256, depth, 8, 8, 4, tma=tma)]
-    if name == "up":  # This wide, a tile quantises its own output.
-        tiles += [Tile(m, 256, depth, 1, 8, 3, swap=True, tma=tma) for m in (16, 32)]
     return [*tiles, *_hopper(name, depth)]
 
 
@@ -87,6 +88,8 @@ def _widening(name: str, tma: bool) -> Iterator[Tile]:
             yield replace(tile, tma=tma, num_warps=4)
         if name == "down" and (n, k) == (128, 128):
             yield replace(tile, num_stages=3, persistent=4, flatten=True)
+    for n, k, warps, stages in ((64, 512, 4, 3), (32, 512, 2, 3), (64, 256, 4, 4), (64, 128, 2, 3)):
+        yield Tile(8, n, k, 1, warps, stages, swap=True)
     yield Tile(8, 32, 256, num_warps=2, num_stages=6, swap=True, kernel="direct")
     yield Tile(16, 64, 64, num_stages=2, swap=True)  # fits any GPU
     # A tall tile spreads the cost of converting.
@@ -117,18 +120,16 @@ def _hopper(name: str, depth: int) -> Iterator[Tile]:
 
 def _vector(name: str, shape: Shape) -> Iterator[Tile]:
     per_warp, depth = 32 * 128 // FORMATS[shape.format].bits, shape.gemm(name).depth
-    for warps, rows, unroll in ((1, 4, 2), (2, 4, 2), (4, 4, 2), (2, 8, 1), (4, 2, 2)):
+    settings = [(1, 4, 2), (2, 4, 1), (4, 2, 2), (4, 4, 2), (2, 4, 2)]  # warps, rows, unrolling
+    if name == "up":
+        settings += [(1, 8, 1), (2, 2, 2), (2, 8, 1), (4, 4, 1), (4, 8, 1), (8, 2, 1)]
+    else:
+        settings += [(1, 4, 4), (4, 2, 4)]
+    for warps, rows, unroll in settings:
         if (step := warps * per_warp) < 2 * depth or warps == 1:
             yield Tile(1, rows, step, 1, warps, unroll, kernel="vector")
     if name == "down" and shape.top_k > 1:  # Several slots at once make up for a short depth.
         slots = min(1 << (shape.top_k - 1).bit_length(), 8)
-        short = min(max(depth & -depth, 64), per_warp)
-        for warps, columns, step, unroll in (
-            (2, 2, short, 1),
-            (4, 4, short, 1),
-            (4, 4, short, 3),
-            (4, 2, 2 * per_warp, 1),
-            (4, 2, per_warp, 2),
-        ):
-            if step < 2 * depth:
-                yield Tile(slots, columns, step, 1, warps, unroll, kernel="vector")
+        step = min(max(depth & -depth, 64), per_warp)
+        for warps, columns, unroll in ((1, 2, 1), (2, 2, 1), (2, 2, 3), (4, 8, 1), (8, 8, 3)):
+            yield Tile(slots, columns, step, 1, warps, unroll, kernel="vector")

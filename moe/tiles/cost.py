@@ -27,6 +27,7 @@ class Constants(NamedTuple):
 
     launch: float = 1.5
     read: float = 1.08  # factors on the datasheet's times
+    scatter: float = 0.03
     reread: float = 0.5
     write: float = 1.1
     matrix: float = 1.3
@@ -42,12 +43,14 @@ class Constants(NamedTuple):
     alone: float = 1.0  # factor on a step's time when a program cannot hide behind others
     restart: float = 1.5
     tail: float = 0.5  # the share of a tile's time that passes with others already done
+    drain: float = 0.1  # the share of a tile's time that no bound hides
     blend: float = 4.0  # the higher, the better the three bounds overlap
 
 
 def time_us(work: Work, c: Constants) -> Any:
     """Only arithmetic, so that the fit can pass tensors."""
-    memory = c.read * work.read_us + c.reread * work.reread_us + c.write * work.write_us
+    memory = (c.read + c.scatter * work.scattered) * work.read_us
+    memory += c.reread * work.reread_us + c.write * work.write_us
     fetch = c.fetch * (work.weight_kb + work.activation_kb)
     compute = c.matrix * work.matrix_us + c.widen * work.widened + c.rescale * work.rescaled
     compute += c.step + c.threaded * work.threaded * work.weight_kb
@@ -60,17 +63,17 @@ def time_us(work: Work, c: Constants) -> Any:
     serial += c.restart * work.restarts + ending
     waves = each / work.resident
     latency = serial * _largest(8, waves + c.tail * waves / (waves + 1), 1)
-    return c.launch + _largest(c.blend, memory, throughput, latency)
+    return c.launch + c.drain * serial + _largest(c.blend, memory, throughput, latency)
 
 
 def gemm_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float:
-    """One GEMM, with the quantising and combining that its tile needs."""
+    """One GEMM, with the small kernels that come with it."""
     us = time_us(count_work(name, tile, shape, tokens, gpu), _constants()[kind_of(tile)])
     return us + extra_us(name, tile, shape, tokens, gpu)
 
 
 def extra_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float:
-    """The small kernels that come with a tile."""
+    """Quantising, combining, and differentiating the activation."""
     rows = shape.local_rows(tokens)
     moved: list[float] = []
     if name == "up" and multiplies_fp8(tile, shape):
@@ -78,6 +81,8 @@ def extra_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> floa
     # A down tile is taken to quantise if the up tile does.
     if name == "up" and multiplies_fp8(tile, shape) and not _quantizes_hidden(tile, shape):
         moved.append(3 * tokens * shape.top_k * shape.intermediate_size)
+    if name == "grad_hidden":
+        moved.append(4 * rows * (shape.intermediate_size + shape.gemm("up").columns))
     if name in ("down", "grad_input") and tile.kernel != "vector":
         moved.append(2 * (rows + tokens) * shape.hidden_size)
     return sum(_SMALL_KERNEL_US + 1.1 * size / gpu.tb_per_s / 1e6 for size in moved)

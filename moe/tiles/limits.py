@@ -89,8 +89,6 @@ def _hopper_refusal(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) 
     gemm, fp8 = shape.gemm(name), name in FORWARD and shape.format == "fp8"
     if gpu.arch != "sm_90":
         return f"the hopper kernel runs on sm_90, not {gpu.arch}"
-    if name == "grad_hidden":
-        return "the hopper kernel does not differentiate the activation"
     if not shape.standard_layout or shape.hidden_size % 64 or shape.intermediate_size % 16:
         return "the hopper kernel needs contiguous weights, H in 64s and I in 16s"
     if shape.format not in ("bf16", "fp16", "fp8") or tile.widen:

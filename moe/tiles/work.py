@@ -25,6 +25,7 @@ class Work(NamedTuple):
     warps: float
     read_us: float  # of the whole GEMM, from memory
     reread_us: float  # of what the order of the tiles makes it read more than once
+    scattered: float  # 128 over the bytes that a step reads of each weight row
     write_us: float
     matrix_us: float  # of one step, on one multiprocessor
     weight_kb: float  # that one step brings from L2
@@ -50,7 +51,7 @@ def count_work(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> Wo
     tiles, idle, steps, filled = _tiling(name, tile, shape, tokens)
     weights = row_blocks(shape, tokens, tokens) * gemm.columns * gemm.depth * weight
     inputs = (min(rows, tokens) if gemm.gathers else rows) * gemm.depth * activation
-    outputs = rows * gemm.columns / gemm.parts * (10 if name == "grad_hidden" else 2)
+    outputs = rows * gemm.columns / gemm.parts * 2
     if name in WEIGHT_GRADIENTS:
         weights, outputs = 2 * rows * (gemm.columns + gemm.depth), weights
     resident = _resident(name, tile, shape, gpu)
@@ -71,13 +72,14 @@ def count_work(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> Wo
         warps=tile.num_warps,
         read_us=(weights + inputs) / gpu.tb_per_s / 1e6,
         reread_us=reread / gpu.tb_per_s / 1e6,
+        scattered=128 / (min(tile.block_k, gemm.depth) * weight) * (gemm.depth > tile.block_k),
         write_us=outputs / gpu.tb_per_s / 1e6,
         matrix_us=2 * height * tile.block_n * tile.block_k / rate * (tile.kernel != "vector"),
         weight_kb=width * tile.block_k * weight / 1e3,
         activation_kb=height * tile.block_k * activation / 1e3,
         widened=width * tile.block_k / 1e3 * instructions,
         rescaled=height * tile.block_n / 1e3 * scaled,
-        outputs=height * tile.block_n / 1e3 * (5 if name == "grad_hidden" else 1),
+        outputs=height * tile.block_n / 1e3,
         threaded=not tile.tma and tile.kernel != "hopper",
         restarts=not tile.flatten and tile.kernel != "hopper",
     )
@@ -145,10 +147,13 @@ def _resident(name: str, tile: Tile, shape: Shape, gpu: Gpu) -> int:
 
 def _reread(name: str, tile: Tile, shape: Shape, tokens: int, running: int) -> float:
     """Bytes that miss L2 if it serves only the tiles that run at the same time."""
-    if not tile.sorts or name in WEIGHT_GRADIENTS:
+    if name in WEIGHT_GRADIENTS:
         return 0.0
     gemm, blocks = shape.gemm(name), row_blocks(shape, tokens, tile.block_m)
     activation, weight = operand_bytes(name, tile, shape)
+    if not tile.sorts:  # A `vector` kernel reads an expert's weights again for each of its pairs.
+        reads = shape.local_rows(tokens) if tile.kernel == "vector" else blocks
+        return (reads - row_blocks(shape, tokens, tokens)) * gemm.columns * gemm.depth * weight
     across = math.ceil(gemm.columns / tile.block_n)
     together = max(tile.group_m, running / across)  # row blocks
     extra = (blocks - row_blocks(shape, tokens, tokens)) / together

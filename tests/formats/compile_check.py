@@ -14,8 +14,8 @@ import torch
 from moe.formats.operands import Rows
 from moe.formats.weight import as_projection
 from moe.kernels.down import project_and_combine, project_down
-from moe.kernels.grouped import Call
 from moe.kernels.launch import compile_only
+from moe.kernels.schedule import Call
 from moe.kernels.sort import Plan
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile

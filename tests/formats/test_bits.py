@@ -10,7 +10,7 @@ from moe.formats.bits import placing_ptx
 from moe.formats.operands import Rows
 from moe.formats.weight import as_projection
 from moe.kernels.down import project_down
-from moe.kernels.grouped import Call
+from moe.kernels.schedule import Call
 from moe.kernels.sort import Plan
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile

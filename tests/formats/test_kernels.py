@@ -142,10 +142,10 @@ def test_a_static_scale_saturates(device):
 
 
 @needs_fp8_units
-@pytest.mark.parametrize("name", ["gate_up", "down"])
-def test_each_static_scale_reaches_its_activations(device, name):
+@pytest.mark.parametrize(("name", "scale"), [("gate_up", 2e-4), ("down", 1e-5)])
+def test_each_static_scale_reaches_its_activations(device, name, scale):
     case = scheme_case(device, "fp8_tensor_static", 9, 128, 64)
-    tight = replace(getattr(case, name), input_scale=torch.tensor(1e-5, device=device))
+    tight = replace(getattr(case, name), input_scale=torch.tensor(scale, device=device))
     out = replace(case, **{name: tight}).run_tiles({"up": NATIVE, "down": NATIVE})
     assert 0 < out.float().norm() < 0.1 * case.expected().norm()
 

@@ -14,7 +14,9 @@ from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile
 from moe.tiles.work import Work, count_work, kind_of
 
-_PULL = 1e-4  # towards the starting values, for the constants that the trials say little about
+_PULL = 1e-3  # towards the starting values, for the constants that the trials say little about
+# No kernel beats the datasheet. A fit that let one do so would mislead on a GPU with other rates.
+_LEAST = {"read": 1.0, "matrix": 1.0, "blend": 2.0}
 
 
 class Trial(NamedTuple):
@@ -62,15 +64,19 @@ def _fit_kind(samples: Sequence[tuple[Trial, float]]) -> Constants:
     table = torch.tensor([(*t.work, t.us, weight) for t, weight in samples], dtype=torch.float64).T
     work, measured, weights = Work(*table[:-2]), table[-2], table[-1] / table[-1].sum()
     start = torch.tensor(Constants(), dtype=torch.float64)
+    least = start.new_tensor([_LEAST.get(name, 0.0) for name in Constants._fields])
     change = torch.zeros_like(start, requires_grad=True)
     optimizer = torch.optim.LBFGS([change], max_iter=300, line_search_fn="strong_wolfe")
 
+    def values() -> torch.Tensor:
+        return least + (start - least) * change.exp()
+
     def loss() -> torch.Tensor:
         optimizer.zero_grad()
-        error = (time_us(work, Constants(*(start * change.exp()))) / measured).log()
+        error = (time_us(work, Constants(*values())) / measured).log()
         value = (weights * error.square()).sum() + _PULL * change.square().mean()
         value.backward()
         return value
 
     optimizer.step(loss)
-    return Constants(*(float(f"{value:.4g}") for value in (start * change.exp()).tolist()))
+    return Constants(*(float(f"{value:.4g}") for value in values().tolist()))

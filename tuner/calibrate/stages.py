@@ -8,10 +8,10 @@ from torch import Tensor
 
 from moe.formats.operands import Rows
 from moe.kernels.down import project_and_combine, project_down
-from moe.kernels.grad_hidden import hidden_gradients
+from moe.kernels.grad_hidden import through_down
 from moe.kernels.grad_weight import weight_gradient
-from moe.kernels.grouped import Call
 from moe.kernels.operands import fp8_group, prepare
+from moe.kernels.schedule import Call
 from moe.kernels.sort import Plan, sort_by_expert
 from moe.kernels.up import project_up
 from moe.tiles.gpu import Gpu
@@ -61,13 +61,7 @@ class Stages:
 
     def _up(self, inputs: Any, call: Call, tile: Tile) -> Any:
         gate_up, down, activation = inputs.experts[:3]
-        return project_up(
-            *(inputs.x, gate_up, activation, call, tile),
-            interleaved=False,
-            following=down,
-            group=fp8_group(down, tile),
-            saved=None,
-        )
+        return project_up(inputs.x, gate_up, activation, call, tile, group=fp8_group(down, tile))
 
     def _down(self, inputs: Any, call: Call, tile: Tile) -> Any:
         down = inputs.experts.down
@@ -79,10 +73,7 @@ class Stages:
         return project_down(hidden, down, inputs.x.dtype, call, tile)
 
     def _grad_hidden(self, inputs: Any, call: Call, tile: Tile) -> Any:
-        x, (_, gates), experts = inputs[:3]
-        return hidden_gradients(
-            x, experts.down, self._saved, gates, experts.activation, False, call, tile
-        )
+        return through_down(inputs.x, inputs.experts.down, call, tile)
 
     def _grad_input(self, inputs: Any, call: Call, tile: Tile) -> Any:
         weights = inputs.experts.gate_up.transposed()

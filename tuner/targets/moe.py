@@ -61,8 +61,6 @@ _Rival = tuple[float, TileSet, Tile]  # the predicted time of a family's head wi
 class MoeTarget(Target):
     """A trial times a whole pass, since the GEMMs overlap and share the quantising."""
 
-    default_trials = 8
-
     def default(self, cell: Cell) -> TileSet:
         return TileSet(default_tiles(self.job.shape, cell.tokens, self.job.gpu, cell.pass_name))
 

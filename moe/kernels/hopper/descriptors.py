@@ -10,7 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moe.kernels.hopper.compat import barrier, tma_load, tma_store
-from moe.kernels.launch import Shifted
+
+_FAR = gl.constexpr(2**30)
 
 
 @cache
@@ -30,23 +31,23 @@ def plain(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
 def ragged(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
     """Blocks [rows, columns] that the hardware cuts off after any number of rows.
 
-    Index (end, i) is row `end - rows + i`, and TMA clips at i = rows. So a block that starts at
-    (first + count, rows - count) covers `count` rows from `first`, and no neighbouring expert's.
+    Index (FAR, end, FAR - i) is row `end - i`, and TMA clips at i = 0, so a block covers no row of
+    the next expert. The first index takes FAR rows off the address, by overflowing it. A base that
+    lay so far before the buffer would do the same, but a load that is clipped still faults on it.
     """
-    stride, element_size = matrix.stride(0), matrix.element_size()
-    base = Shifted(matrix, -rows * stride * element_size)
-    shape = [len(matrix) + 1, rows, matrix.shape[1]]
-    layout = shared_layout(columns, element_size, 3)
-    return TensorDescriptor(base, shape, [stride, stride, 1], [1, rows, columns], layout)
+    stride, far = matrix.stride(0), _FAR.value
+    shape = [far + 1, len(matrix) + 1, far, matrix.shape[1]]
+    strides = [2**64 // far - stride, stride, stride, 1]
+    layout = shared_layout(columns, matrix.element_size(), 4)
+    return TensorDescriptor(matrix, shape, strides, [1, 1, rows, columns], layout)
 
 
 @gluon.jit
 def _ragged_index(
     descriptor: tma.tensor_descriptor, first: gl.tensor, end: gl.tensor
 ) -> tuple[gl.tensor, gl.tensor]:
-    ROWS: gl.constexpr = descriptor.block_shape[1]
-    count = gl.minimum(end - first, ROWS)
-    return first + count, ROWS - count
+    count = gl.minimum(end - first, descriptor.block_shape[2])
+    return first + count, _FAR - count
 
 
 @gluon.jit
@@ -60,7 +61,7 @@ def load_rows(
 ) -> None:
     """Start loading a ragged block; rows from `end` on are zeros."""
     outer, inner = _ragged_index(descriptor, first, end)
-    tma_load(descriptor, [outer, inner, column], arrived, buffer)
+    tma_load(descriptor, [_FAR, outer, inner, column], arrived, buffer)
 
 
 @gluon.jit
@@ -85,4 +86,4 @@ def store_rows(
     fence_async_shared()
     barrier()
     outer, inner = _ragged_index(descriptor, first, end)
-    tma_store(descriptor, [outer, inner, column], buffer)
+    tma_store(descriptor, [_FAR, outer, inner, column], buffer)

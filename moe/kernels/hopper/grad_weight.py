@@ -9,12 +9,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from moe.kernels.grouped import split_tile
 from moe.kernels.hopper import pipeline
 from moe.kernels.hopper.compat import copy_async
 from moe.kernels.hopper.descriptors import load_rows, store_rows
 from moe.kernels.hopper.pipeline import Ring
 from moe.kernels.launch import await_inputs
+from moe.kernels.schedule import split_tile
 
 
 class Problem(NamedTuple):

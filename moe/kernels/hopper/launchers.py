@@ -5,11 +5,12 @@ from torch import Tensor
 
 from moe.activations import Activation
 from moe.formats.operands import Matrix, Rows
-from moe.kernels.grouped import Call, schedule_of
 from moe.kernels.hopper.descriptors import plain, ragged
 from moe.kernels.hopper.grad_weight import Problem, grad_weight_kernel
 from moe.kernels.hopper.matmul import matmul_kernel
 from moe.kernels.launch import constants, launch, size
+from moe.kernels.prefetch import prefetch_sizes
+from moe.kernels.schedule import Call, schedule_of
 from moe.tiles.limits import HOPPER_STAGING_BYTES
 from moe.tiles.tile import Tile
 
@@ -32,7 +33,8 @@ def project_up(
         *(a, w, None, _weights(w, tile), schedule_of(call, tile, gathers=True)),
         *(ragged(hidden.data, *piece), hidden.scales),
         *(half if half is None else ragged(half, *piece) for half in halves),
-        *(tile.group_m, activation.value, 1, constants(tile)),
+        *(tile.group_m, *prefetch_sizes(w, call, tile, gathers=True)),
+        *(activation.value, 1, constants(tile)),
     )
 
 
@@ -46,7 +48,8 @@ def project_down(a: Rows, w: Matrix, out: Tensor, call: Call, tile: Tile) -> Non
         call.gpu,
         *(a, w, plain(a.data, tile.block_m, tile.block_k), _weights(w, tile)),
         *(schedule_of(call, tile, gathers=False), ragged(out, *_piece(tile)), None, None, None),
-        *(tile.group_m, None, buffers, constants(tile)),
+        *(tile.group_m, *prefetch_sizes(w, call, tile, gathers=False)),
+        *(None, buffers, constants(tile)),
     )
 
 

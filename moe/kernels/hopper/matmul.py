@@ -1,4 +1,4 @@
-"""The expert GEMM, warp-specialised: up with its activation, down, and the input's gradient."""
+"""The expert GEMM, warp-specialised: up with its activation, down, and their two transposes."""
 
 from typing import Any, NamedTuple
 
@@ -7,14 +7,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from moe.formats.operands import Matrix, Rows
-from moe.kernels.grouped import Schedule, add_bias, split_tile
+from moe.kernels.grouped import add_bias
 from moe.kernels.hopper import pipeline
 from moe.kernels.hopper.compat import copy_async, tma_load
 from moe.kernels.hopper.descriptors import store_rows
 from moe.kernels.hopper.fp8 import Scales, allocate_scales, copy_scales, multiply_scaled
 from moe.kernels.hopper.pipeline import Ring
 from moe.kernels.launch import await_inputs
+from moe.kernels.prefetch import prefetch_sorted
 from moe.kernels.quantize import to_fp8
+from moe.kernels.schedule import Schedule, split_tile
 
 
 class Outputs(NamedTuple):
@@ -183,7 +185,7 @@ def _consume(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["group_m"])
+@gluon.jit(do_not_specialize=["group_m", "expected", "early", "sectors"])
 def matmul_kernel(
     a: Rows,
     w: Matrix,
@@ -195,6 +197,9 @@ def matmul_kernel(
     saved_left: tma.tensor_descriptor,
     saved_right: tma.tensor_descriptor,
     group_m: int,
+    expected: int,
+    early: int,
+    sectors: int,
     ACTIVATE: gl.constexpr,
     BUFFERS: gl.constexpr,
     TILE: gl.constexpr,
@@ -215,6 +220,8 @@ def matmul_kernel(
     scales = allocate_scales(TILE)
     upper = pipeline.allocate_blocks(out, BUFFERS)
     lower = pipeline.allocate_blocks(out, BUFFERS)
+    if gl.program_id(0) < early:
+        prefetch_sorted(w, schedule, expected, group_m, sectors, TILE)
     await_inputs(OVERLAP)
     gl.warp_specialize(
         [

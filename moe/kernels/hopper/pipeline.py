@@ -60,7 +60,7 @@ def allocate_blocks(
     descriptor: tma.tensor_descriptor, COUNT: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """Room for COUNT of a ragged descriptor's blocks."""
-    SHAPE: gl.constexpr = [COUNT, 1, descriptor.block_shape[1], descriptor.block_shape[2]]
+    SHAPE: gl.constexpr = [COUNT, 1, 1, descriptor.block_shape[2], descriptor.block_shape[3]]
     return gl.allocate_shared_memory(descriptor.dtype, SHAPE, descriptor.layout)
 
 
