@@ -64,7 +64,7 @@ class GraphClock:
         self._keeper = self._capture(lambda _: self._filler.sum(), 1)
 
     def record(self, run: Run, calls: int) -> Lap:
-        return partial(self._lap, self._capture(run, calls), calls)
+        return partial(self._lap, self._capture(run, calls), calls, run)
 
     def ceilings(self) -> Ceilings:
         return _measure_ceilings(self._gpu)
@@ -87,7 +87,8 @@ class GraphClock:
                 gc.enable()
         return graph
 
-    def _lap(self, graph: Any, calls: int) -> float:
+    def _lap(self, graph: Any, calls: int, run: Run) -> float:
+        """The graph knows only addresses, so `run` is held for the tensors that it owns."""
         self._filler.sum()  # Reading evicts the weights, and leaves nothing to write back.
         torch.cuda._sleep(_LAUNCH_CYCLES)  # The host launches the graph meanwhile.
         self._start.record()

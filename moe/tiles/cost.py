@@ -78,8 +78,9 @@ def extra_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> floa
     moved: list[float] = []
     if name == "up" and multiplies_fp8(tile, shape):
         moved.append(3 * tokens * shape.hidden_size)
-    # A down tile is taken to quantise if the up tile does.
-    if name == "up" and multiplies_fp8(tile, shape) and not _quantizes_hidden(tile, shape):
+    # The hidden rows. If they are sorted, the down tile wants them quantised when the up tile does.
+    decides = name == ("up" if tile.sorts else "down")
+    if decides and multiplies_fp8(tile, shape) and not _quantizes_hidden(tile, shape):
         moved.append(3 * tokens * shape.top_k * shape.intermediate_size)
     if name == "grad_hidden":
         moved.append(4 * rows * (shape.intermediate_size + shape.gemm("up").columns))
@@ -106,7 +107,7 @@ def floor_us(
 
 
 def _quantizes_hidden(tile: Tile, shape: Shape) -> bool:
-    return tile.block_n // (1 + shape.gated) == shape.down_block[1]
+    return tile.sorts and tile.block_n // (1 + shape.gated) == shape.down_block[1]
 
 
 def _largest(sharpness: Any, *values: Any) -> Any:
