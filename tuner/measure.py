@@ -102,7 +102,7 @@ class Measurer:
         while pending := [c for c in runners if c not in failed and c not in loaded]:
             await self._open(worker)
             try:
-                args = race.cell, pending[0], final, not loaded
+                args = race.cell, pending[0], race.stage, not loaded
                 error = await self._call(worker, "checking", _load, *args)
             except WorkerError as crash:
                 error, loaded = str(crash), []
@@ -202,12 +202,12 @@ def _open(target: Target, clock: Callable[[], Clock], prepare: bool) -> Target:
     return _sessions[0].target
 
 
-def _load(cell: Cell, choice: Choice, final: bool, first: bool) -> str | None:
+def _load(cell: Cell, choice: Choice, stage: str, first: bool) -> str | None:
     """Check a choice and record its lap; or say why not, if the process is still sound."""
     (session,) = _sessions
     if first:
         session.laps.clear()
-    batch = session.workload.batch(cell.tokens)
+    batch = session.workload.batch(cell.tokens, "skewed" if stage == "skewed" else None)
     target, resolved = resolve(session.target, cell, choice)
     try:
         run = target.bind(batch, cell, resolved)
@@ -221,7 +221,7 @@ def _load(cell: Cell, choice: Choice, final: bool, first: bool) -> str | None:
         return OUT_OF_MEMORY
     except (TritonError, HopperUnavailableError) as refusal:  # It was never launched.
         return one_line(refusal)
-    calls = len(batch.calls) if final else len(batch.calls) // 2
+    calls = len(batch.calls) // (1 if stage in ("final", "skewed") else 2)
     session.laps[choice] = session.clock.record(run, calls)
     return None
 

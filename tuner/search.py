@@ -8,13 +8,14 @@ from tuner.targets.base import Cell, Choice, Result, Target
 
 LAYER = "MoELayer"  # As a choice: the layer's own kernels, on the tiles that it would look up.
 _FINALISTS = 3
+_MOST_SKEWED = 1.05  # the time, as a multiple of the default's, that a rival may take under skew
 
 
 class Race(NamedTuple):
     """Choices to time in turns with an anchor, which cancels the GPU's drift between races."""
 
     cell: Cell
-    stage: str  # "trial", "hint" or "final"
+    stage: str  # "trial", "skewed", "hint" or "final"
     choices: Sequence[Choice]
     anchor: Choice | None = None
     kinds: Mapping[Choice, str] = {}  # of the hints
@@ -49,8 +50,11 @@ async def search(target: Target, cell: Cell, timer: Timer, extras: Sequence[Choi
         return Result(cell, default, "untuned")
     anchor = default if default in working else working[0]
     rivals = working[: working.index(anchor)] if anchor == default else working[1:]
+    if anchor == default and rivals and target.checks_skew(cell):
+        rivals = await _sound_under_skew(cell, rivals, default, timer)
     rivals = rivals[:_FINALISTS]
-    hinted = await _best_hint(target, cell, working[0], timer) if target.max_trials > 1 else []
+    leader = min([anchor, *rivals], key=times.__getitem__)
+    hinted = await _best_hint(target, cell, leader, timer) if target.max_trials > 1 else []
     finals = await timer(Race(cell, "final", [anchor, *rivals, *hinted, *extras], anchor))
     winner = anchor
     # A later group must win beyond the noise, so ties go to the default, and then to no hint.
@@ -92,6 +96,14 @@ async def _explore(
         proposed = dict.fromkeys(target.propose(cell, times))
         choices = [choice for choice in proposed if choice not in times]
     return times, True
+
+
+async def _sound_under_skew(
+    cell: Cell, rivals: list[Choice], default: Choice, timer: Timer
+) -> list[Choice]:
+    """Real routing is uneven, so a small gain under even routing must not cost much there."""
+    trials = await timer(Race(cell, "skewed", rivals, default))
+    return [rival for rival in rivals if rival not in trials or trials[rival].ratio < _MOST_SKEWED]
 
 
 async def _best_hint(target: Target, cell: Cell, best: Choice, timer: Timer) -> list[Choice]:

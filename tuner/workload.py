@@ -108,7 +108,7 @@ class Workload:
         format = get_format(shape.format)
         self.dtype = format.dtypes[0] if format.quantize is None else torch.bfloat16
         self._generator = None if self.device.type == "meta" else torch.Generator(self.device)
-        self._batches: dict[int, Batch] = {}
+        self._batches: dict[tuple[int, str], Batch] = {}
         self._reseed(0)
         gate_up, down = self._weight("up"), self._weight("down")
         biases = [self._normal(*w.shape[:2]).mul_(0.1) if bias else None for w in (gate_up, down)]
@@ -124,18 +124,19 @@ class Workload:
             self._copies.append((experts, gate_up, down))
         self.experts, self.gate_up, self.down = self._copies[0]
 
-    def batch(self, tokens: int) -> Batch:
+    def batch(self, tokens: int, routing: str | None = None) -> Batch:
         """The same draws for every caller, in any order and in any process."""
-        if tokens not in self._batches:
+        routing = routing or self.routing
+        if (tokens, routing) not in self._batches:
             self._reseed(tokens)
             x = self._normal(tokens, self.shape.hidden_size)
             count = _MOST_CALLS if tokens <= 8 else 4 if tokens <= 1024 else 2
             calls = (
-                Call(x, self._routing(tokens), *self._copies[index % len(self._copies)])
+                Call(x, self._routing(tokens, routing), *self._copies[index % len(self._copies)])
                 for index in range(count)
             )
-            self._batches[tokens] = Batch(self.shape, tuple(calls))
-        return self._batches[tokens]
+            self._batches[tokens, routing] = Batch(self.shape, tuple(calls))
+        return self._batches[tokens, routing]
 
     def _reseed(self, stream: int) -> None:
         if self._generator is not None:
@@ -145,9 +146,9 @@ class Workload:
         values = torch.empty(size, dtype=self.dtype, device=self.device)
         return values if self._generator is None else values.normal_(generator=self._generator)
 
-    def _routing(self, tokens: int) -> Routing:
+    def _routing(self, tokens: int, kind: str) -> Routing:
         if self._generator is not None:
-            return draw_routing(self.routing, self.shape, tokens, self._generator)
+            return draw_routing(kind, self.shape, tokens, self._generator)
         size = tokens, self.shape.top_k
         ids = torch.empty(size, dtype=torch.int32, device="meta")
         return Routing(ids, torch.empty(size, dtype=torch.float32, device="meta"))

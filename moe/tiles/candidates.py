@@ -45,7 +45,10 @@ def _matrix(name: str, shape: Shape, gpu: Gpu) -> list[Tile]:
         return [replace(tile, widen=format.fp8_step is not None) for tile in _widening(name, tma)]
     depth = min(scaled or 128, 128)
     tiles = [*_few_rows(name, (depth, 2 * depth), tma), *_many_rows(depth, tma)]
-    if name == "down":  # After a `vector` up kernel, this saves the launch that quantises.
+    tiles.append(Tile(16, 64, depth, 1, 4, 5, "direct", swap=True, tma=tma))
+    # These two save the launch that quantises.
+    tiles.append(Tile(8, 64, 256, 1, 4, 4, "direct", swap=True, widen=True))
+    if name == "down":
         tiles.append(Tile(8, 64, 128, 1, 2, 4, "direct", swap=True, widen=True))
     if not scaled:  # No partial sums are kept, which leaves registers for a wider tile.
         return [*tiles, Tile(128, 256, depth, 8, 8, 4, tma=tma)]
@@ -91,6 +94,7 @@ def _widening(name: str, tma: bool) -> Iterator[Tile]:
     for n, k, warps, stages in ((64, 512, 4, 3), (32, 512, 2, 3), (64, 256, 4, 4), (64, 128, 2, 3)):
         yield Tile(8, n, k, 1, warps, stages, swap=True)
     yield Tile(8, 32, 256, num_warps=2, num_stages=6, swap=True, kernel="direct")
+    yield Tile(8, 64, 256, num_stages=4, swap=True, kernel="direct")
     yield Tile(16, 64, 64, num_stages=2, swap=True)  # fits any GPU
     # A tall tile spreads the cost of converting.
     for m, n, k, warps, stages in (

@@ -5,6 +5,7 @@ python -m tests.servers.served "model=glm45 tp=8" "model=hunyuan3 ep=4"
 Each argument holds one job's overrides. It needs vLLM and a GPU. A finished job resumes at once.
 """
 
+import logging
 import os
 import sys
 
@@ -36,6 +37,7 @@ def check(target, clock):
 def main():
     start_server()
     os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
+    logging.basicConfig()
     targets = [make_target(overrides, "target=vllm") for overrides in sys.argv[1:]]
     for target in targets:  # One process, so that the workers import vLLM once.
         tune(target)

@@ -71,6 +71,16 @@ def test_a_hint_must_beat_its_original_beyond_the_noise(tmp_path, hinted, winner
     assert run_search(target, lambda choice, _: float(choice))[0].choice == winner
 
 
+@pytest.mark.parametrize(("checks", "winner"), [(True, "90"), (False, "80")])
+def test_a_winner_must_not_fall_far_behind_under_skew(tmp_path, checks, winner):
+    def us(choice, stage):
+        return {"80": 110.0, "90": 103.0}.get(choice, 100.0) if stage == "skewed" else float(choice)
+
+    target = Scripted(make_job(tmp_path))
+    target.checks_skew = lambda cell: checks
+    assert run_search(target, us)[0].choice == winner
+
+
 @pytest.fixture(scope="module")
 def qwen():
     return MoeTarget(compose_job(["model=qwen3_235b", "hw=h100", "tp=4", "max_trials=4"]))

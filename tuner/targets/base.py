@@ -80,6 +80,10 @@ class Target(ABC):
         the same answer.
         """
 
+    def checks_skew(self, cell: Cell) -> bool:
+        """Whether a choice that beats the default must also keep up with it under skew."""
+        return False
+
     def variants(self, cell: Cell, choice: Choice) -> Sequence[Variant]:
         """Cache hints to try on the best choice."""
         return ()

@@ -61,6 +61,8 @@ _Rival = tuple[float, TileSet, Tile]  # the predicted time of a family's head wi
 class MoeTarget(Target):
     """A trial times a whole pass, since the GEMMs overlap and share the quantising."""
 
+    default_trials = 24
+
     def default(self, cell: Cell) -> TileSet:
         return TileSet(default_tiles(self.job.shape, cell.tokens, self.job.gpu, cell.pass_name))
 
@@ -80,6 +82,9 @@ class MoeTarget(Target):
                 TileSet({name: min(varied[name], key=times.__getitem__)[name] for name in family})
             ]
         return proposed
+
+    def checks_skew(self, cell: Cell) -> bool:
+        return self.job.routing == "uniform" and cell.pass_name == "forward" and cell.tokens > 1
 
     def variants(self, cell: Cell, choice: TileSet) -> Sequence[Variant]:
         return [

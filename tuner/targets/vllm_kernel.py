@@ -1,5 +1,6 @@
 """The installed vLLM's Triton path: running it, and compiling it with no GPU."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -37,7 +38,8 @@ _ACTIVATIONS = {
 @cache
 def load() -> SimpleNamespace:
     """vLLM's modules. Importing them takes seconds, so only a process that needs them does."""
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    # Outside its own commands, vLLM leaves its logger to the caller.
+    logging.getLogger("vllm").setLevel(os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR").upper())
     os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")  # Keep fp32 scales, as checkpoints do.
     calls = ("fused_experts", "try_get_optimal_moe_config", "get_config_file_name")
     return SimpleNamespace(
