@@ -171,6 +171,8 @@ def _sources(where: _Where, shape: Shape, gpu: Gpu) -> tuple[_Source, ...]:
 def _read_folder(folder: Path, shape: Shape, gpu: Gpu) -> _Source | None:
     """Our table in the folder or, failing that, a server's file."""
     path, entries, predicted = folder / table_name(shape, gpu), {}, False
+    if not path.is_file():  # Tiles that stay under a finer block's scales stay under these too.
+        path = folder / table_name(shape.as_shard(), gpu)
     if path.is_file():
         table = read_table(path)
         entries = {key: entry.tiles for key, entry in table.items()}

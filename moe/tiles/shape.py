@@ -1,6 +1,7 @@
 """The problem that tiles are chosen for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import gcd
 from typing import NamedTuple
 
 FORWARD = ("up", "down")
@@ -52,6 +53,16 @@ class Shape:
 
     def scale_block(self, name: str) -> tuple[int, int]:
         return {"up": self.up_block, "down": self.down_block}.get(name, (0, 0))
+
+    def as_shard(self) -> "Shape":
+        """These sizes cut from a wider layer. The cut refines the scale blocks that it crosses."""
+        rows, depth = (
+            extent and gcd(extent, self.intermediate_size)
+            for extent in (self.up_block[0], self.down_block[1])
+        )
+        return replace(
+            self, up_block=(rows, self.up_block[1]), down_block=(self.down_block[0], depth)
+        )
 
     def local_rows(self, tokens: int) -> float:
         """How many (token, slot) pairs reach this rank under even routing."""

@@ -55,6 +55,17 @@ def test_version_1_reads_and_writes_back_unchanged(tmp_path):
     assert (tmp_path / "copy.json").read_text() == SAMPLE.read_text()
 
 
+def test_a_layer_of_a_ranks_size_uses_the_table_tuned_for_that_rank(folder):
+    shard = split_shape(LAYER | {"hidden_size": 256, "intermediate_size": 1536}, "fp8", tp=8)
+    whole = split_shape(LAYER | {"hidden_size": 256, "intermediate_size": 192}, "fp8")
+    assert shard != whole
+    save(folder, {8: marked(1)}, shape=shard)
+    assert lookup.tiles_for(whole, 8, GPU) == marked(1)
+    save(folder, {8: marked(2)}, shape=whole)
+    lookup.forget()
+    assert [lookup.tiles_for(shape, 8, GPU) for shape in (shard, whole)] == [marked(1), marked(2)]
+
+
 def test_names_tell_apart_what_vllms_do_not():
     changes = {"hidden_size": 128, "top_k": 1, "gated": False, "total_experts": 8, "format": "fp16"}
     shapes = [SHAPE, *(replace(SHAPE, **{name: value}) for name, value in changes.items())]
