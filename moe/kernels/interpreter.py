@@ -1,8 +1,9 @@
 """Makes Triton's interpreter compute bf16 and fp8 as a GPU does.
 
-As of Triton 3.9 it multiplies the raw bits of bf16, truncates when it rounds to bf16, and misrounds
-fp8; 3.6 also cannot loop to a run-time bound, divide by a constant that came in a tuple, or point
-to AMD's fp8. The fixes hold only while one of our kernels runs.
+As of Triton 3.9 it multiplies the raw bits of bf16, truncates when it rounds to bf16, misrounds
+fp8, gives a comparison its operands' type, and takes a constant times a tensor for a constant; 3.6
+also cannot loop to a run-time bound, divide by a constant that came in a tuple, or point to AMD's
+fp8. The fixes hold only while one of our kernels runs.
 """
 
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ _EMULATED = {
 _Builder = interpreter.InterpreterBuilder
 _stock_cast, _stock_binary, _stock_dot = _Builder.cast_impl, _Builder.binary_op, _Builder.create_dot
 _stock_tensor_methods, _stock_argument = interpreter._patch_lang_tensor, interpreter._implicit_cvt
-_stock_core = interpreter._patch_lang_core
+_stock_core, _stock_times = interpreter._patch_lang_core, tl.constexpr.__mul__
 
 
 @contextmanager
@@ -43,6 +44,7 @@ def exact_arithmetic() -> Iterator[None]:
                 _Builder, cast_impl=_cast, create_fp_to_fp=_cast, binary_op=_binary, create_dot=_dot
             )
         )
+        stack.enter_context(patch.object(tl.constexpr, "__mul__", _times))
         stack.enter_context(np.errstate(all="ignore"))  # Masked lanes may hold anything.
         yield
 
@@ -70,9 +72,13 @@ def _cast(builder: Any, source: Any, dtype: Any, rounding: Any = None) -> Any:
 
 def _binary(builder: Any, left: Any, right: Any, operator: Any) -> Any:
     result = _stock_binary(builder, _decoded(left), _decoded(right), operator)
-    if left.dtype.scalar in _EMULATED and result.data.dtype != np.bool_:
-        return _encoded(result, left.dtype.scalar)
-    return result
+    if result.data.dtype == np.bool_:
+        return interpreter.TensorHandle(result.data, tl.int1)
+    return _encoded(result, left.dtype.scalar) if left.dtype.scalar in _EMULATED else result
+
+
+def _times(constant: Any, other: Any) -> Any:
+    return constant.value * other if isinstance(other, tl.tensor) else _stock_times(constant, other)
 
 
 def _dot(builder: Any, left: Any, right: Any, *rest: Any) -> Any:

@@ -120,6 +120,7 @@ def test_a_budget_ends_the_job_with_a_complete_file(job, capsys):
 
 def _tune_until_signalled(job):
     os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts ignoring it.
     run(job, ("100", "80", "compiles for ever"))
 
 
