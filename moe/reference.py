@@ -35,12 +35,13 @@ def activate(projected: Tensor, name: str, gated: bool, interleaved: bool = Fals
 def forward(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
     """[T, H] -> [T, H] in fp32, one expert at a time. Differentiable, and waits for the host."""
     activation, out = experts.activation, x.new_zeros(x.shape, dtype=torch.float32)
+    gate_up, down = experts.gate_up.by_expert(), experts.down.by_expert()
     for expert in routing.ids.unique().tolist():
-        if 0 <= expert < experts.down.shape[0]:
+        if 0 <= expert < len(down):
             tokens, slots = (routing.ids == expert).nonzero(as_tuple=True)
-            projected = _linear(x[tokens].float(), experts.gate_up, expert)
+            projected = _linear(x[tokens].float(), gate_up[expert])
             hidden = activate(projected, activation.name, activation.gated, experts.interleaved)
-            rows = _linear(hidden, experts.down, expert)
+            rows = _linear(hidden, down[expert])
             out = out.index_add(0, tokens, rows * routing.gates[tokens, slots, None].float())
     return out
 
@@ -71,7 +72,6 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return difference / scale if scale > 0 and difference > 0 else float("inf")
 
 
-def _linear(rows: Tensor, weights: Projection, expert: int) -> Tensor:
-    one = weights.expert(expert)
+def _linear(rows: Tensor, one: Projection) -> Tensor:
     bias = None if one.bias is None else one.bias[0].float()
     return F.linear(rows, one.dequantize(torch.float32)[0], bias)

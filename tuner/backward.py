@@ -66,7 +66,7 @@ def _expected(batch: Batch) -> tuple[int, Tensor, int, tuple[Tensor, ...]]:
         (grad_x,) = torch.autograd.grad(out, some, grad_out[rows].float())
     expert = int(ids[ids >= 0].min()) % batch.shape.num_experts
     alone = experts._replace(
-        gate_up=experts.gate_up.expert(expert), down=experts.down.expert(expert)
+        gate_up=experts.gate_up.by_expert()[expert], down=experts.down.by_expert()[expert]
     )
     weights = reference.backward(grad_out, x, Routing(ids - expert, gates), alone)
     assert weights.gate_up is not None and weights.down is not None

@@ -83,10 +83,13 @@ class Projection(NamedTuple):
         (_, rows, depth), (_, down, across) = self.shape, self.scales.shape
         return self.format.scaling.block(rows, depth, down, across) or (0, 0)
 
-    def expert(self, index: int) -> "Projection":
-        """A view of one expert's weights, with E = 1."""
-        tensors = (t if t is None else t[index, None] for t in self[1:-1])
-        return Projection(self.format, *tensors, self.input_scale)  # type: ignore[call-arg, arg-type]
+    def by_expert(self) -> list["Projection"]:
+        """Views with E = 1. Indexing instead would give each a gradient as large as all of them."""
+        columns = ([None] * len(self.values) if t is None else t.split(1) for t in self[1:-1])
+        return [
+            Projection(self.format, *tensors, self.input_scale)  # type: ignore[call-arg]
+            for tensors in zip(*columns, strict=True)
+        ]
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:

@@ -68,8 +68,10 @@ def compiling(job: Job, rehearsals: Rehearsals) -> Iterator[Wait]:
 def _collect(job: Job, rehearsals: Rehearsals) -> tuple[list[Any], dict[Hashable, int]]:
     """The compilations, and how many of them it takes to cover each rehearsal."""
     collector, ends, launch = _Collector(), {}, triton.JITFunction.run
+    kernels: list[Any] = []
 
     def never_launch(kernel: Any, *args: Any, **options: Any) -> Any:
+        kernels.append(kernel)
         return launch(kernel, *args, **options | {"warmup": True})
 
     with (
@@ -81,6 +83,8 @@ def _collect(job: Job, rehearsals: Rehearsals) -> tuple[list[Any], dict[Hashable
             with suppress(Exception):
                 rehearse()
             ends[key] = len(collector.tasks)
+        for kernel in kernels:  # Triton 3.8 would remember the failures in place of the binaries.
+            kernel.device_caches.pop(triton.runtime.driver.active.get_current_device(), None)
     return collector.tasks, ends
 
 
