@@ -95,7 +95,8 @@ def _rows(text: str) -> list[list[int]]:
     for number, line in enumerate(text.splitlines(), 1):
         cells = re.findall(r"""[^\s,;|"'\[\]]+""", line.partition("#")[0])
         whole = [_INTEGER.fullmatch(cell) is not None for cell in cells]
-        if not cells or (not rows and any(cell[0].isalpha() for cell in cells)):
+        worded = any(cell[0].isalpha() for cell in cells) and 2 * sum(whole) <= len(cells)
+        if not cells or (worded and not rows):
             continue
         if not all(whole) or (rows and len(cells) != len(rows[0])):
             raise ValueError(f"line {number} is {line.strip()[:60]!r}; give k whole numbers a line")

@@ -66,6 +66,25 @@ def test_a_layer_of_a_ranks_size_uses_the_table_tuned_for_that_rank(folder):
     assert [lookup.tiles_for(shape, 8, GPU) for shape in (shard, whole)] == [marked(1), marked(2)]
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        *(f"model=qwen3_235b tp=4 dtype={name}" for name in ("bf16", "fp8", "int4")),
+        *("model=qwen3_235b ep=4 dtype=fp8", "model=glm45 tp=8", "model=hunyuan3 ep=4"),
+        *("model=nemotron_nano", "model=qwen3_30b"),
+    ],
+)
+def test_the_shipped_tables_are_found_and_every_entry_runs(overrides):
+    job = compose_job([*overrides.split(), "hw=h100"])
+    with lookup.tables_from([]):
+        (path,) = lookup.table_paths(job.shape, job.gpu)
+        table = read_table(path)
+        assert {tokens for tokens, _ in table} == set(job.batch_sizes)
+        for (tokens, pass_name), entry in table.items():
+            assert entry.provenance.source == "measured"
+            assert lookup.tiles_for(job.shape, tokens, job.gpu, pass_name) == entry.tiles
+
+
 def test_names_tell_apart_what_vllms_do_not():
     changes = {"hidden_size": 128, "top_k": 1, "gated": False, "total_experts": 8, "format": "fp16"}
     shapes = [SHAPE, *(replace(SHAPE, **{name: value}) for name, value in changes.items())]

@@ -98,6 +98,7 @@ def test_recorded_routing_sends_all_tokens_to_two_experts(tmp_path, name):
         ("0,4", "expert 4"),
         ("0,1\n0.5,0.5", "line 2"),
         ("0,1\n2", "line 2"),
+        ("nan,1,2\n0,1", "line 1"),
         ("", r"\[tokens, 2\]"),
     ],
 )
