@@ -109,13 +109,14 @@ def _sglang_served(shape: Shape) -> Shape:
     """A shard that cuts fp8 blocks gets finer ones along the cut only."""
     if shape.format != "fp8":
         return _with_one_group(shape)
-    side = math.gcd(_FP8_BLOCK, shape.intermediate_size)
-    if side < _FINEST_FP8_BLOCK:
+    whole = _FP8_BLOCK, _FP8_BLOCK
+    served = replace(shape, up_block=whole, down_block=whole).as_shard()
+    if served.up_block[0] < _FINEST_FP8_BLOCK:
         raise ValueError(
             f"SGLang cannot run block fp8 with an intermediate size of {shape.intermediate_size} "
             f"a rank: choose a tp that leaves a multiple of {_FINEST_FP8_BLOCK}"
         )
-    return replace(shape, up_block=(side, _FP8_BLOCK), down_block=(_FP8_BLOCK, side))
+    return served
 
 
 def _sglang_name(shape: Shape, device: str) -> str:
