@@ -161,8 +161,8 @@ def _effort(outcome: Outcome) -> list[str]:
         failed = sum(trial.us == math.inf for trial in trials)
         lines.append(
             f"{len(trials)} trials ran, of which {failed} failed; {len(outcome.trials('final'))} "
-            f"finalists were timed again. Of all these, {outcome.journal.resumed} came from "
-            "the journal of an earlier run."
+            f"finalists were timed again. {outcome.journal.resumed} of the job's "
+            f"{len(outcome.journal.trials)} results came from the journal of an earlier run."
         )
     if hints:
         effects = [1 / trial.ratio - 1 for trial in hints if trial.error is None]
