@@ -32,19 +32,19 @@ class Ring(NamedTuple):
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int, bits: int) -> Any:
+def mma_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
 
 
 @gluon.constexpr_function
-def gather_layout(row_bytes: int, bits: int) -> Any:
+def gather_layout(row_bytes: int, bits: int) -> gl.BlockedLayout:
     """16 bytes a thread, and at most 128 of one row a warp, so that a thread holds few rows."""
     across = min(row_bytes, 128) // 16
     return gl.BlockedLayout([1, 128 // bits], [32 // across, across], [4, 1], [1, 0])
 
 
 @gluon.constexpr_function
-def line_layout(warps: int) -> Any:
+def line_layout(warps: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1], [32], [warps], [0])
 
 
