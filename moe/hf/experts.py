@@ -102,6 +102,12 @@ def _normalizes(module: ExpertsModule) -> bool:
     return getattr(module, "has_post_expert_norm", False)
 
 
+def _normalized(module: ExpertsModule, rows: Tensor, ids: Tensor) -> Tensor:
+    if hasattr(module, "_apply_post_expert_norm"):
+        return module._apply_post_expert_norm(rows, ids)
+    return module.post_expert_norm(rows)  # as in transformers 5.20
+
+
 def _total_experts(module: ExpertsModule, local: int) -> int:
     """Under expert parallelism only the config still counts the experts of all ranks."""
     config = module.config.__dict__  # Its attribute look-up is slow.
@@ -166,7 +172,7 @@ def _one_by_one(
             )
             rows = F.linear(activate(F.linear(x[tokens], first)), second)
             if _normalizes(module):
-                rows = module._apply_post_expert_norm(rows, ids[tokens, slots])
+                rows = _normalized(module, rows, ids[tokens, slots])
             out = out.index_add(0, tokens, rows.float() * gates[tokens, slots, None].float())
     return out.to(x.dtype)
 

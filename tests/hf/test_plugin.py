@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -71,15 +72,19 @@ def test_outputs_and_gradients_equal_eager(family, fields, fused, device):
     assert calls.saw(block.experts.down_proj) == fused
 
 
+def post_expert_norm():
+    """A norm under the name that the installed transformers calls."""
+    if "self.post_expert_norm(" in inspect.getsource(transformers.integrations.moe):
+        return {"post_expert_norm": torch.sign}
+    return {"_apply_post_expert_norm": lambda rows, _: rows.sign()}
+
+
 @pytest.mark.parametrize(
     ("family", "change"),
     [
         ("gpt_oss", {"limit": 1.0}),
         ("qwen3_moe", {"_apply_gate": lambda projected: projected.chunk(2, -1)[0].tanh()}),
-        (
-            "qwen3_moe",
-            {"has_post_expert_norm": True, "_apply_post_expert_norm": lambda rows, _: rows.sign()},
-        ),
+        ("qwen3_moe", {"has_post_expert_norm": True, **post_expert_norm()}),
     ],
 )
 def test_a_changed_gate_is_not_taken_for_ours(family, change):
@@ -90,6 +95,19 @@ def test_a_changed_gate_is_not_taken_for_ours(family, change):
     expected = experts(*inputs)
     model.set_experts_implementation("moe")
     assert relative_error(experts(*inputs), expected) < 1e-5
+
+
+@pytest.mark.parametrize("hook", ["post_expert_norm", "_apply_post_expert_norm"])
+def test_unfused_fp8_experts_apply_the_norm_under_either_name(hook):
+    from moe.hf.experts import _one_by_one
+
+    module = SimpleNamespace(has_gate=False, act_fn=torch.tanh, has_post_expert_norm=True)
+    setattr(module, hook, lambda rows, *_: -rows)
+    up, down = (moe.quantize(torch.randn(EXPERTS, 128, 128), "fp8") for _ in range(2))
+    inputs = torch.randn(5, 128), up, down, *routing(5, "cpu")
+    actual = _one_by_one(module, *inputs)
+    module.has_post_expert_norm = False
+    assert relative_error(actual, -_one_by_one(module, *inputs)) < 1e-6
 
 
 def test_sentinel_ids_add_nothing_and_the_inputs_dtype_comes_back(device):
