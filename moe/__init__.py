@@ -1,10 +1,10 @@
 """Mixture-of-Experts layers on Triton kernels."""
 
+from moe.distributed.optimizers import OptimizerState, clip_grad_norm_
 from moe.formats.weight import QuantizedWeight, quantize
 from moe.functional import fused_experts
-from moe.layer import MoELayer
-from moe.optimizers import OptimizerState, clip_grad_norm_
-from moe.router import RouterStats
+from moe.nn.layer import MoELayer
+from moe.nn.router import RouterStats
 
 __all__ = [
     "MoELayer",
@@ -20,6 +20,6 @@ __all__ = [
 
 def register_transformers() -> None:
     """Let transformers' models take `experts_implementation="moe"`."""
-    from moe.hf import plugin
+    from moe.integrations.transformers import plugin
 
     plugin.register_transformers()

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from moe.activations import get_activation
-from moe.experts import Experts, Routing
 from moe.formats.base import Projection
 from moe.formats.registry import PLAIN
 from moe.formats.weight import QuantizedWeight, as_projection
-from moe.ops import run_experts
+from moe.inputs import Experts, Routing
+from moe.ops.experts import run_experts
 
 
 def fused_experts(
@@ -123,7 +123,7 @@ def _check_projection(name: str, weights: Projection, device: torch.device) -> N
 
 
 def _check_call(x: Tensor, routing: Routing, experts: Experts) -> None:
-    (ids, gates), down = routing, experts.down
+    (ids, topk_weights), down = routing, experts.down
     if x.dim() != 2 or x.shape[1] != down.shape[1]:
         raise ValueError(f"x has shape {list(x.shape)}: expected [tokens, {down.shape[1]}]")
     dtypes = down.format.dtypes if down.scales is None else (torch.bfloat16, torch.float16)
@@ -136,11 +136,12 @@ def _check_call(x: Tensor, routing: Routing, experts: Experts) -> None:
             f"topk_ids is {ids.dtype} {list(ids.shape)}: expected int32 or int64 "
             f"[{x.shape[0]}, k]; ids come before weights"
         )
-    if gates.shape != ids.shape or not gates.dtype.is_floating_point:
+    if topk_weights.shape != ids.shape or not topk_weights.dtype.is_floating_point:
         raise ValueError(
-            f"topk_weights is {gates.dtype} {list(gates.shape)}: expected floats {list(ids.shape)}"
+            f"topk_weights is {topk_weights.dtype} {list(topk_weights.shape)}: expected floats "
+            f"{list(ids.shape)}"
         )
-    for name, tensor in (("x", x), ("topk_ids", ids), ("topk_weights", gates)):
+    for name, tensor in (("x", x), ("topk_ids", ids), ("topk_weights", topk_weights)):
         if tensor.device != down.values.device:
             raise ValueError(
                 f"{name} is on {tensor.device} and the weights on {down.values.device}: move it"

@@ -1,4 +1,4 @@
-"""The experts in plain PyTorch: the path for CPU tensors, and the kernels' oracle."""
+"""Routing and experts in plain PyTorch: the path for CPU tensors, and the kernels' oracle."""
 
 from collections.abc import Callable
 
@@ -6,8 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe.experts import Experts, Gradients, Routing
 from moe.formats.base import Projection
+from moe.inputs import Experts, Gradients, Routing, Rule
+
+SCORINGS = ("softmax", "sigmoid")
+EPSILON = 1e-20
 
 
 def _swiglu_clamped(gate: Tensor, up: Tensor) -> Tensor:
@@ -42,25 +45,51 @@ def forward(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
             projected = _linear(x[tokens].float(), gate_up[expert])
             hidden = activate(projected, activation.name, activation.gated, experts.interleaved)
             rows = _linear(hidden, down[expert])
-            out = out.index_add(0, tokens, rows * routing.gates[tokens, slots, None].float())
+            out = out.index_add(0, tokens, rows * routing.topk_weights[tokens, slots, None].float())
     return out
 
 
 def backward(grad_out: Tensor, x: Tensor, routing: Routing, experts: Experts) -> Gradients:
     """The gradients of `forward`, for plain weights."""
     gate_up, down = experts.gate_up, experts.down
-    inputs = Gradients(x, routing.gates, gate_up.values, down.values, gate_up.bias, down.bias)
+    inputs = Gradients(
+        x, routing.topk_weights, gate_up.values, down.values, gate_up.bias, down.bias
+    )
     given = {name: t for name, t in inputs._asdict().items() if t is not None}
 
     def run(tensors: dict[str, Tensor]) -> Tensor:
         first = Projection(gate_up.format, tensors["gate_up"], bias=tensors.get("gate_up_bias"))
         second = Projection(down.format, tensors["down"], bias=tensors.get("down_bias"))
-        mixed = Routing(routing.ids, tensors["gates"])
+        mixed = Routing(routing.ids, tensors["topk_weights"])
         return forward(tensors["x"], mixed, experts._replace(gate_up=first, down=second))
 
     # Unlike torch.autograd, this also works inside an operator, where autograd is switched off.
     (found,) = torch.func.vjp(run, given)[1](grad_out.float())
     return Gradients(**{name: gradient.contiguous() for name, gradient in found.items()})
+
+
+def score(logits: Tensor, scoring: str) -> Tensor:
+    return logits.float().softmax(-1) if scoring == "softmax" else logits.float().sigmoid()
+
+
+def plain_route(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
+    """[T, E] -> int32 ids and fp32 weights [T, k], best first."""
+    scores = score(logits, rule.scoring)
+    merits = (logits.float() if bias is None else scores + bias).nan_to_num(torch.inf, torch.inf)
+    if rule.top_groups < rule.num_groups:
+        grouped = merits.unflatten(1, (rule.num_groups, -1))
+        totals = grouped.sort(descending=True).values[:, :, : 1 if bias is None else 2].sum(2)
+        barred = _best_first(totals)[:, rule.top_groups :, None].expand(-1, -1, grouped.shape[2])
+        merits = grouped.scatter(1, barred, -torch.inf).flatten(1)
+    ids = _best_first(merits)[:, : rule.top_k].contiguous()
+    weights = scores.gather(1, ids)
+    if rule.renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + EPSILON)
+    return ids.int(), weights * rule.scale
+
+
+def _best_first(merits: Tensor) -> Tensor:
+    return merits.argsort(dim=1, descending=True, stable=True)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -5,9 +5,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from moe import experts as passes
 from moe import reference
-from moe.experts import Gradients, Routing
+from moe.inputs import Gradients, Routing
+from moe.kernels import passes
 from moe.tiles.gpu import Gpu
 from moe.tiles.ranking import default_tiles
 from moe.tiles.tile import Tiles
@@ -58,9 +58,9 @@ def _saved(batch: Batch, gpu: Gpu) -> list[Tensor]:
 def _expected(batch: Batch) -> tuple[int, Tensor, int, tuple[Tensor, ...]]:
     index, rows = batch.checked
     rows = rows[:: max(len(rows) // _CHECKED_TOKENS, 1)]
-    (x, (ids, gates), experts), grad_out = batch.calls[index][:3], output_gradient(batch)
+    (x, (ids, topk_weights), experts), grad_out = batch.calls[index][:3], output_gradient(batch)
     some = x[rows].float().requires_grad_()
-    out = reference.forward(some, Routing(ids[rows], gates[rows]), experts)
+    out = reference.forward(some, Routing(ids[rows], topk_weights[rows]), experts)
     grad_x = torch.zeros_like(some)
     if out.requires_grad:  # Otherwise all these tokens went to other ranks.
         (grad_x,) = torch.autograd.grad(out, some, grad_out[rows].float())
@@ -68,6 +68,6 @@ def _expected(batch: Batch) -> tuple[int, Tensor, int, tuple[Tensor, ...]]:
     alone = experts._replace(
         gate_up=experts.gate_up.by_expert()[expert], down=experts.down.by_expert()[expert]
     )
-    weights = reference.backward(grad_out, x, Routing(ids - expert, gates), alone)
+    weights = reference.backward(grad_out, x, Routing(ids - expert, topk_weights), alone)
     assert weights.gate_up is not None and weights.down is not None
     return index, rows, expert, (grad_x, weights.gate_up[0], weights.down[0])

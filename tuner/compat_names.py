@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from omegaconf import OmegaConf
 
-from moe.hf.config import read_sizes
-from moe.tiles.server_names import DTYPES, NAME, SERVERS, SGLANG, Server, with_shared_expert
+from moe.hf.config.keywords import read_sizes
+from moe.tables.server_names import DTYPES, NAME, SERVERS, SGLANG, Server, with_shared_expert
 from moe.tiles.shape import Shape
 from tuner.errors import TunerError
 from tuner.job import split_shape

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from triton.runtime.jit import JITFunction
 
-from moe.kernels.launch import compile_only
+from moe.runtime.compile import compile_only
 from tuner.errors import TunerError, one_line
 from tuner.processes import Queue, Worker, WorkerError
 from tuner.targets.base import Cell, Choice, Target

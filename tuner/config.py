@@ -12,7 +12,7 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from moe.formats.registry import PLAIN
-from moe.hf.config import read_config, read_sizes
+from moe.hf.config.keywords import read_config, read_sizes
 from moe.tiles.gpu import INTERPRETER, Gpu
 from moe.tiles.ranking import BATCH_SIZES
 from moe.tiles.shape import Shape

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import triton
 
-from moe.tiles.table import locked
+from moe.tables.table import locked
 from tuner.routing import routing_identity
 from tuner.search import LAYER, Race, Timer, Trial
 from tuner.targets.base import Choice, Target

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moe.tiles.server_files import TILE_KEYS
+from moe.tables.server_files import TILE_KEYS
 from moe.tiles.shape import Shape
 from tuner.errors import TunerError
 from tuner.job import Job

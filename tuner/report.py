@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moe.tiles.table import locked, write_atomically
+from moe.tables.table import locked, write_atomically
 from tuner import plot
 from tuner.job import Job
 from tuner.journal import Journal, conditions

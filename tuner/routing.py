@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moe.experts import Routing
+from moe.inputs import Routing
 from moe.tiles.shape import Shape
 from tuner.errors import TunerError
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from moe import reference
-from moe.experts import Experts, Routing
 from moe.formats.registry import get_format
 from moe.formats.weight import QuantizedWeight, as_projection, quantize
 from moe.functional import gather_experts
+from moe.inputs import Experts, Routing
 from moe.tiles.cost import floor_us
 from moe.tiles.gpu import Gpu
 from moe.tiles.shape import Shape
@@ -81,8 +81,8 @@ class Batch:
     @cached_property
     def _expected(self) -> Tensor:
         index, rows = self.checked
-        x, (ids, gates), experts = self.calls[index][:3]
-        return reference.forward(x[rows], Routing(ids[rows], gates[rows]), experts)
+        x, (ids, topk_weights), experts = self.calls[index][:3]
+        return reference.forward(x[rows], Routing(ids[rows], topk_weights[rows]), experts)
 
     def _is_local(self, ids: Tensor) -> Tensor:
         return (ids >= 0) & (ids < self.shape.num_experts)

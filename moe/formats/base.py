@@ -17,9 +17,9 @@ def _times(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
 
 
 class Scaling(NamedTuple):
-    """Which scales [E, down, across] a format takes."""
+    """Which scales [E, row_blocks, column_blocks] a format takes."""
 
-    # (rows, depth, down, across) -> the block that such scales imply; None if they fit no block
+    # (rows, depth, row_blocks, column_blocks) -> the block that such scales imply, or None
     block: Callable[[int, int, int, int], Extent | None]
     shapes: str  # the same in words, for errors
     dtypes: tuple[torch.dtype, ...] = (torch.float32,)
@@ -31,7 +31,7 @@ class Format:
     """How weights [E, rows, depth] are stored, and how a kernel multiplies by them.
 
     A quantised weight is `values` times `scales`, with one scale for each block of rows by depth.
-    The device functions' signatures are in `moe.formats.operands`.
+    The device functions' signatures are in `moe.formats.device.operands`.
     """
 
     name: str
@@ -80,8 +80,8 @@ class Projection(NamedTuple):
         """(rows, depth) under one scale, as the scales' shape implies."""
         if self.scales is None or self.format.scaling is None:
             return 0, 0
-        (_, rows, depth), (_, down, across) = self.shape, self.scales.shape
-        return self.format.scaling.block(rows, depth, down, across) or (0, 0)
+        (_, rows, depth), (_, row_blocks, column_blocks) = self.shape, self.scales.shape
+        return self.format.scaling.block(rows, depth, row_blocks, column_blocks) or (0, 0)
 
     def by_expert(self) -> list["Projection"]:
         """Views with E = 1. Indexing instead would give each a gradient as large as all of them."""

@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import Extent, Format, Scaling, block_size, spread
-from moe.formats.bits import widen_floats
-from moe.formats.operands import (
+from moe.formats.device.bits import widen_floats
+from moe.formats.device.operands import (
     Block,
     Matrix,
     Rows,
@@ -22,8 +22,8 @@ from moe.formats.operands import (
     product,
     weight_rows,
 )
+from moe.formats.device.scaled import load_widened, widening_step
 from moe.formats.packing import magnitudes
-from moe.formats.scaled import load_widened, widening_step
 
 DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 BLOCK = 128
@@ -42,8 +42,8 @@ def _quantize(weight: Tensor) -> dict[str, Tensor]:
     return quantize_blocks(weight, (BLOCK, BLOCK))
 
 
-def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
-    block = block_size(rows, down, BLOCK), block_size(depth, across, BLOCK)
+def _block(rows: int, depth: int, row_blocks: int, column_blocks: int) -> Extent | None:
+    block = block_size(rows, row_blocks, BLOCK), block_size(depth, column_blocks, BLOCK)
     return None if 0 in block else block
 
 

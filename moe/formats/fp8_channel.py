@@ -3,16 +3,16 @@
 from torch import Tensor
 
 from moe.formats.base import Extent, Format, Scaling
+from moe.formats.device.scaled import load_widened, widening_step
 from moe.formats.fp8 import DTYPES, quantize_blocks, unscaled_step, widen_fp8
-from moe.formats.scaled import load_widened, widening_step
 
 
 def _quantize(weight: Tensor) -> dict[str, Tensor]:
     return quantize_blocks(weight, (1, 0))
 
 
-def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
-    return (1, 0) if down == rows and across == 1 else None
+def _block(rows: int, depth: int, row_blocks: int, column_blocks: int) -> Extent | None:
+    return (1, 0) if row_blocks == rows and column_blocks == 1 else None
 
 
 FP8_CHANNEL = Format(

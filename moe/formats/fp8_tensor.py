@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from moe.formats.base import Extent, Format, Scaling
+from moe.formats.device.scaled import load_widened, widening_step
 from moe.formats.fp8 import DTYPES, quantize_blocks, unscaled_step, widen_fp8
-from moe.formats.scaled import load_widened, widening_step
 
 
 def _quantize(
@@ -27,8 +27,10 @@ def _quantize(
     return tensors | {"input_scale": scale.reshape(()).to(weight.device)}
 
 
-def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
-    return (0, 0) if across == 1 and down in (1, 2) and rows % down == 0 else None
+def _block(rows: int, depth: int, row_blocks: int, column_blocks: int) -> Extent | None:
+    return (
+        (0, 0) if column_blocks == 1 and row_blocks in (1, 2) and rows % row_blocks == 0 else None
+    )
 
 
 FP8_TENSOR = Format(

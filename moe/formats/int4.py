@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import FLOATS, Extent, Format, Scaling, spread
-from moe.formats.bits import constant, integer_fill, paired, place_bits
-from moe.formats.operands import Matrix
+from moe.formats.device.bits import constant, integer_fill, paired, place_bits
+from moe.formats.device.operands import Matrix
+from moe.formats.device.scaled import by_group, load_widened, widening_step
 from moe.formats.packing import (
     extremes,
     group_block,
@@ -15,7 +16,6 @@ from moe.formats.packing import (
     row_groups,
     unpack_nibbles,
 )
-from moe.formats.scaled import by_group, load_widened, widening_step
 
 GROUP = 128
 LARGEST = 15
@@ -44,8 +44,8 @@ def _dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
     return (unpack_nibbles(values).float() - (SYMMETRIC_ZERO if zeros is None else zeros)) * scales
 
 
-def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
-    block = row_groups(rows, depth, down, across)
+def _block(rows: int, depth: int, row_blocks: int, column_blocks: int) -> Extent | None:
+    block = row_groups(rows, depth, row_blocks, column_blocks)
     return None if block == (1, 1) else block  # Both codes of a byte share their scale.
 
 

@@ -6,10 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import FLOATS, Format, Scaling, spread
-from moe.formats.bits import integer_fill, paired, place_bits
-from moe.formats.operands import Matrix
+from moe.formats.device.bits import integer_fill, paired, place_bits
+from moe.formats.device.operands import Matrix
+from moe.formats.device.scaled import load_widened, widening_step
 from moe.formats.packing import group_block, magnitudes, row_groups
-from moe.formats.scaled import load_widened, widening_step
 
 LARGEST = 127
 

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import Extent, Format, Scaling, block_size, spread
-from moe.formats.bits import place_bits, widen_floats
-from moe.formats.operands import (
+from moe.formats.device.bits import place_bits, widen_floats
+from moe.formats.device.operands import (
     Block,
     Matrix,
     Rows,
@@ -20,8 +20,8 @@ from moe.formats.operands import (
     product,
     weight_rows,
 )
+from moe.formats.device.scaled import load_groups, load_widened, scale_groups, widening_step
 from moe.formats.packing import magnitudes, pack_nibbles, unpack_nibbles
-from moe.formats.scaled import load_groups, load_widened, scale_groups, widening_step
 
 GROUP = 32
 BIAS = 127
@@ -43,9 +43,9 @@ def _dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
     return levels[unpack_nibbles(values).int()] * (scales.float() - BIAS).exp2()
 
 
-def _block(rows: int, depth: int, down: int, across: int) -> Extent | None:
-    group = block_size(depth, across, GROUP)
-    return (1, group) if down == rows and group > 1 else None
+def _block(rows: int, depth: int, row_blocks: int, column_blocks: int) -> Extent | None:
+    group = block_size(depth, column_blocks, GROUP)
+    return (1, group) if row_blocks == rows and group > 1 else None
 
 
 @triton.jit

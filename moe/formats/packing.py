@@ -33,13 +33,13 @@ def group_block(group_size: int) -> Extent:
     return 1, group_size
 
 
-def row_groups(rows: int, depth: int, down: int, across: int) -> Extent | None:
+def row_groups(rows: int, depth: int, row_blocks: int, column_blocks: int) -> Extent | None:
     """`Scaling.block` for one scale a row, or one for each group of a row."""
-    if down != rows:
+    if row_blocks != rows:
         return None
-    if across == 1:
+    if column_blocks == 1:
         return 1, 0
-    group = block_size(depth, across, LARGEST_GROUP)
+    group = block_size(depth, column_blocks, LARGEST_GROUP)
     return (1, group) if group else None
 
 

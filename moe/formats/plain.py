@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from moe.formats.base import Format
-from moe.formats.operands import (
+from moe.formats.device.operands import (
     Block,
     Matrix,
     Rows,

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.kernels.launch import await_inputs, cdiv, launch, size
+from moe.kernels.overlap import await_inputs
 from moe.kernels.sort import Plan
+from moe.runtime.launch import cdiv, launch, size
 from moe.tiles.gpu import Gpu
 
 _COLUMNS = 1024
@@ -16,7 +17,7 @@ def _combine_kernel(
     rows,
     ids,
     position,
-    gates,
+    topk_weights,
     out,
     width: tl.tensor,
     E: tl.constexpr,
@@ -25,11 +26,11 @@ def _combine_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
-    across = tl.cdiv(width, COLUMNS)
+    column_blocks = tl.cdiv(width, COLUMNS)
     # Last token first: its rows are the last that each expert wrote, and the likeliest in L2.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
-    token = program // across
-    columns = program % across * COLUMNS + tl.arange(0, COLUMNS)
+    token = program // column_blocks
+    columns = program % column_blocks * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros([COLUMNS], tl.float32)
     for slot in tl.static_range(TOP_K):
         pair = token * TOP_K + slot
@@ -41,19 +42,21 @@ def _combine_kernel(
         values = tl.load(
             rows + row.to(tl.int64) * width + columns, (columns < width) & (row >= 0), 0.0
         )
-        if gates is None:
+        if topk_weights is None:
             total += values.to(tl.float32)
-        else:  # The gate of an absent expert may be anything, even NaN.
+        else:  # The weight of an absent expert may be anything, even NaN.
             total += values.to(tl.float32) * tl.where(
-                row >= 0, tl.load(gates + pair).to(tl.float32), 0.0
+                row >= 0, tl.load(topk_weights + pair).to(tl.float32), 0.0
             )
     tl.store(out + token.to(tl.int64) * width + columns, total, columns < width)
 
 
-def combine(rows: Tensor, gates: Tensor | None, plan: Plan, experts: int, gpu: Gpu) -> Tensor:
-    """[T*k, H] -> [T, H], weighted by `gates` [T, k] if given."""
+def combine(
+    rows: Tensor, topk_weights: Tensor | None, plan: Plan, experts: int, gpu: Gpu
+) -> Tensor:
+    """[T*k, H] -> [T, H], weighted by `topk_weights` [T, k] if given."""
     (tokens, top_k), width = plan.ids.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
-    args = (rows, plan.ids, plan.position, gates, out, size(width), experts, top_k, _COLUMNS)
+    args = (rows, plan.ids, plan.position, topk_weights, out, size(width), experts, top_k, _COLUMNS)
     launch(_combine_kernel, (tokens * cdiv(width, _COLUMNS),), gpu, *args)
     return out

@@ -8,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import Projection
-from moe.formats.operands import Block, Matrix, Rows
+from moe.formats.device.operands import Block, Matrix, Rows
 from moe.kernels import hopper, vector
 from moe.kernels.grouped import grouped_matmul, store_block
-from moe.kernels.operands import prepare
-from moe.kernels.schedule import Call
+from moe.kernels.prepare import prepare
+from moe.kernels.schedule import PassContext
 from moe.tiles.tile import Tile
 
 
@@ -28,21 +28,21 @@ def _write(epilogue: _Store, acc: tl.tensor, w: Matrix, block: Block, TILE: tl.c
 
 
 def project_down(
-    hidden: Rows, weights: Projection, dtype: torch.dtype, call: Call, tile: Tile
+    hidden: Rows, weights: Projection, dtype: torch.dtype, context: PassContext, tile: Tile
 ) -> Tensor:
     """[T*k, depth] -> [T*k, H], in the plan's order."""
-    a, w = prepare(hidden, weights, 1, tile, call.gpu)
-    out = a.data.new_empty(len(a.data), call.shape.hidden_size, dtype=dtype)
-    if tile.kernel == "hopper":
-        hopper.run("project_down", a, w, out, call, tile)
+    a, w = prepare(hidden, weights, 1, tile, context.gpu)
+    out = a.data.new_empty(len(a.data), context.shape.hidden_size, dtype=dtype)
+    if tile.kind.warp_specialized:
+        hopper.run("project_down", a, w, out, context, tile)
     else:
-        grouped_matmul(a, w, _Store(_write, out), call, tile, gathers=False)
+        grouped_matmul(a, w, _Store(_write, out), context, tile, gathers=False)
     return out
 
 
 def project_and_combine(
-    hidden: Rows, weights: Projection, gates: Tensor, call: Call, tile: Tile
+    hidden: Rows, weights: Projection, topk_weights: Tensor, context: PassContext, tile: Tile
 ) -> Tensor:
     """[T*k, I] -> [T, H] in one launch, for a `vector` tile."""
-    a, w = prepare(hidden, weights, 1, tile, call.gpu)
-    return vector.project_down(a.data, w, gates, call, tile)
+    a, w = prepare(hidden, weights, 1, tile, context.gpu)
+    return vector.project_down(a.data, w, topk_weights, context, tile)

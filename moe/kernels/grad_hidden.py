@@ -1,6 +1,6 @@
 """The first step back: the output's gradient through the down weights and the activation.
 
-A gate's gradient is <hidden, grad_out . down>, so the experts' outputs need not be kept. The
+A routing weight's gradient is <hidden, grad_out . down>, so no expert output is kept. The
 activation has a kernel of its own: as the GEMM's epilogue, its five passes over memory would leave
 the matrix units waiting.
 """
@@ -14,9 +14,10 @@ from torch import Tensor
 
 from moe.activations import IDENTITY, Activation
 from moe.formats.base import Projection
-from moe.kernels.launch import await_inputs, cdiv, launch, power_of_two, size
-from moe.kernels.schedule import Call
+from moe.kernels.overlap import await_inputs
+from moe.kernels.schedule import PassContext
 from moe.kernels.up import project_up
+from moe.runtime.launch import cdiv, launch, power_of_two, size
 from moe.tiles.tile import Tile
 
 _ELEMENTS, _MOST_COLUMNS = 1024, 256  # of a program's step
@@ -24,14 +25,14 @@ _ELEMENTS, _MOST_COLUMNS = 1024, 256  # of a program's step
 
 class HiddenGradients(NamedTuple):
     saved: Tensor  # [T*k, 2I]: the pre-activation's gradient, in the order of gate_up's rows
-    weighted: Tensor  # [T*k, I]: the hidden activations times their gates
-    gates: Tensor  # [T, k], fp32
+    weighted: Tensor  # [T*k, I]: the hidden activations times their routing weights
+    topk_weights: Tensor  # [T, k], fp32
 
 
 @triton.jit(do_not_specialize=["count"])
 def _differentiate_kernel(
     saved,
-    gates,
+    topk_weights,
     position,
     out: HiddenGradients,
     count: int,
@@ -48,7 +49,7 @@ def _differentiate_kernel(
     await_inputs(OVERLAP)
     pairs = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
     rows = tl.load(position + pairs, pairs < count, -1).to(tl.int64)[:, None]
-    weight = tl.load(gates + pairs, pairs < count, 0.0).to(tl.float32)[:, None]
+    weight = tl.load(topk_weights + pairs, pairs < count, 0.0).to(tl.float32)[:, None]
     starts = rows * width * (2 if GATED else 1)
     total = tl.zeros([PAIRS, COLUMNS], tl.float32)
     for column in range(0, width, COLUMNS):
@@ -73,34 +74,34 @@ def _differentiate_kernel(
                 tl.store(out.saved + starts + width + columns, grad * by_up, mask)
         tl.debug_barrier()  # Another thread may hold a copy of an element that is still to be read.
         tl.store(out.weighted + rows * width + columns, hidden * weight, mask)
-    tl.store(out.gates + pairs, tl.sum(total, 1), pairs < count)
+    tl.store(out.topk_weights + pairs, tl.sum(total, 1), pairs < count)
 
 
-def through_down(grad_out: Tensor, down: Projection, call: Call, tile: Tile) -> Tensor:
+def through_down(grad_out: Tensor, down: Projection, context: PassContext, tile: Tile) -> Tensor:
     """[T, H] -> [T*k, I], in the plan's order."""
-    return project_up(grad_out, down.transposed(), IDENTITY, call, tile).data
+    return project_up(grad_out, down.transposed(), IDENTITY, context, tile).data
 
 
 def through_activation(
     grad_hidden: Tensor,
     saved: Tensor,
-    gates: Tensor,
+    topk_weights: Tensor,
     activation: Activation,
     interleaved: bool,
-    call: Call,
+    context: PassContext,
 ) -> HiddenGradients:
-    """`grad_hidden`, which does not hold the gates yet, becomes the result's `weighted`."""
+    """The unweighted `grad_hidden` becomes the result's `weighted`."""
     count, width = grad_hidden.shape
     out = HiddenGradients(
-        torch.empty_like(saved), grad_hidden, torch.empty_like(gates, dtype=torch.float32)
+        torch.empty_like(saved), grad_hidden, torch.empty_like(topk_weights, dtype=torch.float32)
     )
     columns = min(power_of_two(width), _MOST_COLUMNS)
     pairs = _ELEMENTS // columns
     launch(
         _differentiate_kernel,
         (cdiv(count, pairs),),
-        call.gpu,
-        *(saved, gates, call.plan.position, out, count, size(width)),
+        context.gpu,
+        *(saved, topk_weights, context.plan.position, out, count, size(width)),
         *(activation.value, activation.slopes, activation.gated, interleaved, pairs, columns),
     )
     return out

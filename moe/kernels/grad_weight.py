@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.kernels import hopper
-from moe.kernels.launch import await_inputs, cdiv, constants, launch, size
-from moe.kernels.schedule import Call, split_tile
+from moe.kernels.overlap import await_inputs
+from moe.kernels.schedule import PassContext, split_tile
+from moe.runtime.launch import cdiv, constants, launch, size
 from moe.tiles.tile import Tile
 
 
@@ -37,10 +38,12 @@ def _grad_weight_kernel(
 ) -> None:
     """block_m cuts the tokens' channels, block_n the sorted rows' channels, block_k the rows."""
     await_inputs(OVERLAP)
-    down = (token_width + TILE.block_m - 1) // TILE.block_m
-    across = (row_width + TILE.block_n - 1) // TILE.block_n
-    expert = tl.program_id(0) // (down * across)
-    i, j = split_tile(tl.program_id(0) % (down * across), down, across, group_m)
+    row_blocks = (token_width + TILE.block_m - 1) // TILE.block_m
+    column_blocks = (row_width + TILE.block_n - 1) // TILE.block_n
+    expert = tl.program_id(0) // (row_blocks * column_blocks)
+    i, j = split_tile(
+        tl.program_id(0) % (row_blocks * column_blocks), row_blocks, column_blocks, group_m
+    )
     token_columns = i * TILE.block_m + tl.arange(0, TILE.block_m)
     row_columns = j * TILE.block_n + tl.arange(0, TILE.block_n)
     first, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
@@ -63,23 +66,27 @@ def _grad_weight_kernel(
 
 
 def weight_gradient(
-    tokens: Tensor, sorted_rows: Tensor, tokens_first: bool, call: Call, tile: Tile
+    tokens: Tensor, sorted_rows: Tensor, tokens_first: bool, context: PassContext, tile: Tile
 ) -> Tensor:
     """`tokens` [T, H], `sorted_rows` [T*k, N] -> [E, H, N] if `tokens_first`, else [E, N, H]."""
-    experts, token_width, row_width = call.shape.num_experts, tokens.shape[1], sorted_rows.shape[1]
+    experts, token_width, row_width = (
+        context.shape.num_experts,
+        tokens.shape[1],
+        sorted_rows.shape[1],
+    )
     sizes = (token_width, row_width) if tokens_first else (row_width, token_width)
     out = torch.empty(experts, *sizes, dtype=tokens.dtype, device=tokens.device)
-    if tile.kernel == "hopper":
-        hopper.run("weight_gradient", tokens, sorted_rows, out, tokens_first, call, tile)
+    if tile.kind.warp_specialized:
+        hopper.run("weight_gradient", tokens, sorted_rows, out, tokens_first, context, tile)
         return out
     strides = (row_width, 1) if tokens_first else (1, token_width)
     launch(
         _grad_weight_kernel,
         (experts * cdiv(token_width, tile.block_m) * cdiv(row_width, tile.block_n),),
-        call.gpu,
-        *(tokens, sorted_rows, call.plan.order, call.plan.offsets, out),
+        context.gpu,
+        *(tokens, sorted_rows, context.plan.order, context.plan.offsets, out),
         *map(size, (token_width, row_width, *strides)),
-        *(tile.group_m, call.shape.top_k, constants(tile)),
+        *(tile.group_m, context.shape.top_k, constants(tile)),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )

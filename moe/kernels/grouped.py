@@ -11,12 +11,20 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe.formats.operands import Block, Matrix, Rows, weight_rows
-from moe.formats.scaled import scale_outputs
-from moe.kernels.launch import await_inputs, cdiv, constants, launch
+from moe.formats.device.operands import Block, Matrix, Rows, weight_rows
+from moe.formats.device.scaled import scale_outputs
+from moe.kernels.overlap import await_inputs
 from moe.kernels.prefetch import prefetch_sizes, prefetch_sorted, prefetch_tile
-from moe.kernels.schedule import Call, Schedule, direct_rows, schedule_of, sorted_rows, split_tile
+from moe.kernels.schedule import (
+    PassContext,
+    Schedule,
+    direct_rows,
+    schedule_of,
+    sorted_rows,
+    split_tile,
+)
 from moe.kernels.sort import most_blocks
+from moe.runtime.launch import cdiv, constants, launch
 from moe.tiles.tile import Tile
 
 
@@ -64,13 +72,15 @@ def _grouped_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = TILE.block_n // w.parts
-    across = (w.columns + WIDTH - 1) // WIDTH
+    column_blocks = (w.columns + WIDTH - 1) // WIDTH
     if schedule.blocks is None:
         if schedule.gathers:
             await_inputs(OVERLAP)
         tile = tl.program_id(0)
-        expert, first, rows, sources, present = direct_rows(schedule, tile // across, count, TILE)
-        column = tile % across * WIDTH
+        expert, first, rows, sources, present = direct_rows(
+            schedule, tile // column_blocks, count, TILE
+        )
+        column = tile % column_blocks * WIDTH
         if not schedule.gathers:
             if OVERLAP:
                 if (expert >= 0) & (tile < early):
@@ -84,10 +94,12 @@ def _grouped_kernel(
             if tl.program_id(0) < early:
                 prefetch_sorted(w, schedule, expected, group_m, sectors, TILE)
         await_inputs(OVERLAP)
-        down = tl.load(schedule.blocks)
+        row_blocks = tl.load(schedule.blocks)
         programs = tl.num_programs(0)
-        for tile in tl.range(tl.program_id(0), down * across, programs, flatten=TILE.flatten):
-            index, column = split_tile(tile, down, across, group_m)
+        for tile in tl.range(
+            tl.program_id(0), row_blocks * column_blocks, programs, flatten=TILE.flatten
+        ):
+            index, column = split_tile(tile, row_blocks, column_blocks, group_m)
             expert, first, rows, sources, present = sorted_rows(schedule, index, TILE)
             column *= WIDTH
             block = Block(a_descriptor, w_descriptor, expert, first, rows, sources, present, column)
@@ -104,32 +116,32 @@ def store_block(
 
 
 def grouped_matmul(
-    a: Rows, w: Matrix, epilogue: Any, call: Call, tile: Tile, gathers: bool
+    a: Rows, w: Matrix, epilogue: Any, context: PassContext, tile: Tile, gathers: bool
 ) -> None:
     """Multiply each expert's rows of `a`, or its tokens if `gathers`, by its weights."""
-    count, shape = call.plan.ids.numel(), call.shape
-    across = cdiv(int(w.columns), tile.block_n // w.parts.value)
+    count, shape = context.plan.ids.numel(), context.shape
+    column_blocks = cdiv(int(w.columns), tile.block_n // w.parts.value)
     if not tile.sorts:
-        programs = count * across
+        programs = count * column_blocks
     elif tile.persistent:
-        programs = call.gpu.multiprocessors * tile.persistent
+        programs = context.gpu.multiprocessors * tile.persistent
     else:  # Enough for the share of the pairs that is expected here; programs loop over any more.
         expected = min(count, count * shape.num_experts * 5 // (shape.total_experts * 4) + 8)
-        programs = most_blocks(expected, shape.num_experts, tile.block_m) * across
+        programs = most_blocks(expected, shape.num_experts, tile.block_m) * column_blocks
     a_descriptor = w_descriptor = None
-    if tile.tma and call.gpu.has_tma:
+    if tile.tma and context.gpu.has_tma:
         w_descriptor = _weight_descriptor(w, tile)
         if tile.sorts and not gathers and not tile.swap and _rows_are_aligned(a.data):
             a_descriptor = TensorDescriptor.from_tensor(a.data, [tile.block_m, tile.block_k])
-    args = (a, w, a_descriptor, w_descriptor, schedule_of(call, tile, gathers), epilogue)
+    args = (a, w, a_descriptor, w_descriptor, schedule_of(context, tile, gathers), epilogue)
     launch(
         _grouped_kernel,
         (programs,),
-        call.gpu,
+        context.gpu,
         *args,
         count,
         tile.group_m,
-        *prefetch_sizes(w, call, tile, gathers),
+        *prefetch_sizes(w, context, tile, gathers),
         constants(tile),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,

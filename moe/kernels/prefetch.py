@@ -10,34 +10,36 @@ import math
 import triton
 import triton.language as tl
 
-from moe.formats.operands import Matrix
-from moe.kernels.schedule import Call, Schedule, split_tile
+from moe.formats.device.operands import Matrix
+from moe.kernels.schedule import PassContext, Schedule, split_tile
+from moe.tiles.counts import expected_blocks
 from moe.tiles.gpu import Gpu
 from moe.tiles.tile import Tile
-from moe.tiles.work import row_blocks
 
 _SECTOR = tl.constexpr(32)  # bytes
 _BETWEEN_GEMMS_US = 1.5  # for which memory would idle
 _EARLY_PROGRAMS = 3  # about how many on a multiprocessor start before the previous kernel ends
 
 
-def prefetch_sizes(w: Matrix, call: Call, tile: Tile, gathers: bool) -> tuple[int, int, int]:
+def prefetch_sizes(
+    w: Matrix, context: PassContext, tile: Tile, gathers: bool
+) -> tuple[int, int, int]:
     """The row blocks expected, how many programs prefetch, and how many sectors of each row."""
-    (tokens, top_k), shape, gap_us = call.plan.ids.shape, call.shape, _BETWEEN_GEMMS_US
+    (tokens, top_k), shape, gap_us = context.plan.ids.shape, context.shape, _BETWEEN_GEMMS_US
     if gathers:  # The sort's time, if a guessed expert is likely to have rows.
-        likely = row_blocks(shape, tokens, tokens) > 0.9 * shape.num_experts
+        likely = expected_blocks(shape, tokens, tokens) > 0.9 * shape.num_experts
         gap_us = min(2 + tokens * top_k / 512, 6) * likely
-    programs = call.gpu.multiprocessors * (1 if tile.kernel == "hopper" else _EARLY_PROGRAMS)
-    early, sectors = _lead(w, gap_us, tile.block_n, programs, call.gpu)
+    programs = context.gpu.multiprocessors * (1 if tile.kind.warp_specialized else _EARLY_PROGRAMS)
+    early, sectors = _lead(w, gap_us, tile.block_n, programs, context.gpu)
     if not tile.sorts:  # Some of its programs have no weights.
         early = early * shape.total_experts // shape.num_experts
-    return round(row_blocks(shape, tokens, tile.block_m)), early, sectors
+    return round(expected_blocks(shape, tokens, tile.block_m)), early, sectors
 
 
-def vector_prefetch_sizes(w: Matrix, call: Call, tile: Tile) -> tuple[int, int]:
+def vector_prefetch_sizes(w: Matrix, context: PassContext, tile: Tile) -> tuple[int, int]:
     """The same for the `vector` down kernel, whose first programs ask for all of their weights."""
-    rows = math.ceil(call.shape.local_rows(1) * tile.block_n)
-    return _lead(w, _BETWEEN_GEMMS_US, rows, 1, call.gpu)
+    rows = math.ceil(context.shape.local_rows(1) * tile.block_n)
+    return _lead(w, _BETWEEN_GEMMS_US, rows, 1, context.gpu)
 
 
 def _lead(w: Matrix, gap_us: float, rows: int, programs: int, gpu: Gpu) -> tuple[int, int]:
@@ -96,13 +98,13 @@ def prefetch_sorted(
     `expected` row blocks.
     """
     WIDTH: tl.constexpr = TILE.block_n // w.parts
-    across = (w.columns + WIDTH - 1) // WIDTH
+    column_blocks = (w.columns + WIDTH - 1) // WIDTH
     if schedule.gathers:
-        down = expected
+        row_blocks = expected
     else:
-        down = tl.load(schedule.blocks)
-    if tl.program_id(0) < down * across:
-        index, column = split_tile(tl.program_id(0), down, across, group_m)
+        row_blocks = tl.load(schedule.blocks)
+    if tl.program_id(0) < row_blocks * column_blocks:
+        index, column = split_tile(tl.program_id(0), row_blocks, column_blocks, group_m)
         if schedule.gathers:
             expert = index * schedule.experts // tl.maximum(expected, schedule.experts)
         else:

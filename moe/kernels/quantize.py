@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.formats.operands import Rows
-from moe.kernels.launch import admit_next, await_inputs, cdiv, launch, power_of_two
+from moe.formats.device.operands import Rows
+from moe.kernels.overlap import admit_next, await_inputs
+from moe.runtime.launch import cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
 WHOLE_ROW = -1  # as a group: one scale for each row

@@ -1,28 +1,17 @@
 """Pick each token's experts from its logits, and weigh them."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.kernels.launch import await_inputs, launch, power_of_two
+from moe.inputs import Rule
+from moe.kernels.overlap import await_inputs
+from moe.runtime.launch import launch, power_of_two
 from moe.tiles.gpu import Gpu
 
 _BARRED = tl.constexpr(-(2**31) + 1)  # a key below that of -inf
 _EXPERTS_PER_WARP = 512
-
-
-class Rule(NamedTuple):
-    """How logits become experts and weights."""
-
-    top_k: int
-    scoring: str = "softmax"
-    renormalize: bool = True
-    scale: float = 1.0
-    num_groups: int = 1
-    top_groups: int = 1
 
 
 @triton.jit

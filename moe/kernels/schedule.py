@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from moe.kernels.launch import size
 from moe.kernels.sort import Plan
+from moe.runtime.launch import size
 from moe.tiles.gpu import Gpu
+from moe.tiles.kinds.grouped import DIRECT_PAIRS
 from moe.tiles.shape import Shape
-from moe.tiles.tile import DIRECT_PAIRS, Tile
+from moe.tiles.tile import Tile
 
 _DIRECT_PAIRS = tl.constexpr(DIRECT_PAIRS)
 
 
-class Call(NamedTuple):
+class PassContext(NamedTuple):
     """What all GEMMs of one pass share."""
 
     plan: Plan
@@ -35,12 +36,12 @@ class Schedule(NamedTuple):
 
 @triton.jit
 def split_tile(
-    tile: tl.tensor, down: tl.tensor, across: tl.tensor, group_m: tl.tensor
+    tile: tl.tensor, row_blocks: tl.tensor, column_blocks: tl.tensor, group_m: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's row block and column block. `group_m` row blocks cross the columns together."""
-    first = tile // (group_m * across) * group_m
-    height = tl.minimum(down - first, group_m)
-    within = tile - first * across
+    first = tile // (group_m * column_blocks) * group_m
+    height = tl.minimum(row_blocks - first, group_m)
+    within = tile - first * column_blocks
     return first + within % height, within // height
 
 
@@ -74,10 +75,10 @@ def direct_rows(
     return expert, pair, rows, rows // schedule.pairs_per_source, rows >= 0
 
 
-def schedule_of(call: Call, tile: Tile, gathers: bool) -> Schedule:
-    plan, first = call.plan, tl.constexpr(gathers)
-    per_source = tl.constexpr(call.shape.top_k if gathers else 1)
-    experts = size(call.shape.num_experts)
+def schedule_of(context: PassContext, tile: Tile, gathers: bool) -> Schedule:
+    plan, first = context.plan, tl.constexpr(gathers)
+    per_source = tl.constexpr(context.shape.top_k if gathers else 1)
+    experts = size(context.shape.num_experts)
     if plan.blocks is None:
         return Schedule(None, None, plan.ids, per_source, experts, first)
     if gathers:

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.kernels.launch import await_inputs, cdiv, launch, power_of_two
+from moe.kernels.overlap import await_inputs
+from moe.runtime.launch import cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
 # Up to the largest, every expert's program reads all the ids at once, with so many warps.

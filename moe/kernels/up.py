@@ -9,12 +9,12 @@ from torch import Tensor
 
 from moe.activations import Activation
 from moe.formats.base import Projection
-from moe.formats.operands import Block, Matrix, Rows
+from moe.formats.device.operands import Block, Matrix, Rows
 from moe.kernels import hopper, vector
 from moe.kernels.grouped import grouped_matmul, store_block
-from moe.kernels.operands import prepare
+from moe.kernels.prepare import prepare
 from moe.kernels.quantize import fp8_rows, to_fp8
-from moe.kernels.schedule import Call
+from moe.kernels.schedule import PassContext
 from moe.tiles.tile import Tile
 
 
@@ -57,7 +57,7 @@ def project_up(
     x: Tensor,
     weights: Projection,
     activation: Activation,
-    call: Call,
+    context: PassContext,
     tile: Tile,
     *,
     interleaved: bool = False,
@@ -69,18 +69,18 @@ def project_up(
     The result is quantised if the next GEMM wants a `group` as wide as this tile.
     """
     parts = 2 if activation.gated and not interleaved else 1
-    a, w = prepare(Rows(x), weights, parts, tile, call.gpu)
-    if tile.kernel == "vector":
-        return Rows(vector.project_up(x, w, activation, call, tile))
+    a, w = prepare(Rows(x), weights, parts, tile, context.gpu)
+    if not tile.kind.matrix_units:
+        return Rows(vector.project_up(x, w, activation, context, tile))
     quantizes = group == tile.block_n // (1 + activation.gated)
-    if tile.kernel == "hopper":  # It stages one type of output, and half a tile at a time.
+    if tile.kind.warp_specialized:  # It stages one type of output, and half a tile at a time.
         quantizes &= activation.gated and saved is None
-    dtype: torch.dtype = call.gpu.fp8_dtype if quantizes else x.dtype
-    values = x.new_empty(call.plan.ids.numel(), call.shape.intermediate_size, dtype=dtype)
+    dtype: torch.dtype = context.gpu.fp8_dtype if quantizes else x.dtype
+    values = x.new_empty(context.plan.ids.numel(), context.shape.intermediate_size, dtype=dtype)
     hidden = fp8_rows(values, group) if quantizes else Rows(values)
-    if tile.kernel == "hopper":
-        hopper.run("project_up", a, w, hidden, saved, activation, call, tile)
+    if tile.kind.warp_specialized:
+        hopper.run("project_up", a, w, hidden, saved, activation, context, tile)
     else:
         epilogue = _Activate(_write, hidden, saved, activation.value, tl.constexpr(interleaved))
-        grouped_matmul(a, w, epilogue, call, tile, gathers=True)
+        grouped_matmul(a, w, epilogue, context, tile, gathers=True)
     return hidden

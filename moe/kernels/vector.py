@@ -10,11 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.activations import Activation
-from moe.formats.operands import Matrix, load_scales, weight_rows
+from moe.formats.device.operands import Matrix, load_scales, weight_rows
 from moe.kernels.grouped import add_bias
-from moe.kernels.launch import await_inputs, cdiv, constants, launch, size
+from moe.kernels.overlap import await_inputs
 from moe.kernels.prefetch import prefetch_tile, vector_prefetch_sizes
-from moe.kernels.schedule import Call
+from moe.kernels.schedule import PassContext
+from moe.runtime.launch import cdiv, constants, launch, size
 from moe.tiles.tile import Tile
 
 
@@ -92,7 +93,7 @@ def _up_kernel(
 def _weighted_sums(
     hidden,
     w: Matrix,
-    gates,
+    topk_weights,
     pairs: tl.tensor,
     experts: tl.tensor,
     here: tl.tensor,
@@ -101,9 +102,9 @@ def _weighted_sums(
     CHUNK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """`_partial_sums` of the pairs' hidden rows, with the bias, times the gates."""
+    """`_partial_sums` of the pairs' hidden rows, with the bias, times the routing weights."""
     vectors = hidden + tl.cast(pairs, tl.int64) * w.depth
-    gate = tl.load(gates + pairs, here, 0.0).to(tl.float32)
+    gate = tl.load(topk_weights + pairs, here, 0.0).to(tl.float32)
     sums = _partial_sums(vectors, here, w, experts, columns, present, CHUNK, TILE)
     once = present[:, None] & (tl.arange(0, sums.shape[1]) == 0)[None, :]
     return gate * add_bias(sums, w, experts, columns[:, None], once)
@@ -114,7 +115,7 @@ def _down_kernel(
     hidden,
     w: Matrix,
     ids,
-    gates,
+    topk_weights,
     out,
     tokens: int,
     early: int,
@@ -143,7 +144,7 @@ def _down_kernel(
             if (expert >= 0) & (expert < experts):
                 present = columns < w.columns
                 total += _weighted_sums(
-                    hidden, w, gates, pair, expert, True, columns, present, CHUNK, TILE
+                    hidden, w, topk_weights, pair, expert, True, columns, present, CHUNK, TILE
                 )
         else:
             pairs = (pair + lanes // TILE.block_n)[:, None]
@@ -151,35 +152,39 @@ def _down_kernel(
             here = (chosen >= 0) & (chosen < experts)
             present = here.reshape(columns.shape) & (columns < w.columns)
             total += _weighted_sums(
-                hidden, w, gates, pairs, chosen, here, columns, present, CHUNK, TILE
+                hidden, w, topk_weights, pairs, chosen, here, columns, present, CHUNK, TILE
             )
     sums = tl.sum(tl.sum(total, 1).reshape(TILE.block_m, TILE.block_n), 0)
     written = column + tl.arange(0, TILE.block_n)
     tl.store(out + token.to(tl.int64) * w.columns + written, sums, written < w.columns)
 
 
-def project_up(x: Tensor, w: Matrix, activation: Activation, call: Call, tile: Tile) -> Tensor:
+def project_up(
+    x: Tensor, w: Matrix, activation: Activation, context: PassContext, tile: Tile
+) -> Tensor:
     """[T, H] -> [T*k, I], in the pairs' order."""
-    ids, width = call.plan.ids, call.shape.intermediate_size
+    ids, width = context.plan.ids, context.shape.intermediate_size
     hidden, count = x.new_empty(ids.numel(), width), ids.numel()
     programs = count * cdiv(width * w.parts.value, tile.block_n)
-    args = (x, w, ids, hidden, count, activation.value, *_sizes(w, call, tile))
-    launch(_up_kernel, (programs,), call.gpu, *args, num_warps=tile.num_warps, num_stages=1)
+    args = (x, w, ids, hidden, count, activation.value, *_sizes(w, context, tile))
+    launch(_up_kernel, (programs,), context.gpu, *args, num_warps=tile.num_warps, num_stages=1)
     return hidden
 
 
-def project_down(hidden: Tensor, w: Matrix, gates: Tensor, call: Call, tile: Tile) -> Tensor:
+def project_down(
+    hidden: Tensor, w: Matrix, topk_weights: Tensor, context: PassContext, tile: Tile
+) -> Tensor:
     """[T*k, I] -> [T, H], weighted and summed."""
-    ids, width = call.plan.ids, call.shape.hidden_size
+    ids, width = context.plan.ids, context.shape.hidden_size
     out = hidden.new_empty(len(ids), width)
     programs = len(ids) * cdiv(width, tile.block_n)
-    lead = vector_prefetch_sizes(w, call, tile)
-    args = (hidden, w, ids, gates, out, len(ids), *lead, *_sizes(w, call, tile))
-    launch(_down_kernel, (programs,), call.gpu, *args, num_warps=tile.num_warps, num_stages=1)
+    lead = vector_prefetch_sizes(w, context, tile)
+    args = (hidden, w, ids, topk_weights, out, len(ids), *lead, *_sizes(w, context, tile))
+    launch(_down_kernel, (programs,), context.gpu, *args, num_warps=tile.num_warps, num_stages=1)
     return out
 
 
-def _sizes(w: Matrix, call: Call, tile: Tile) -> tuple[object, ...]:
+def _sizes(w: Matrix, context: PassContext, tile: Tile) -> tuple[object, ...]:
     chunk = 16 * int(w.depth) // (w.data.shape[2] * w.data.element_size())
     chunk = min(chunk, w.block_depth.value or chunk, tile.block_k)
-    return size(call.shape.num_experts), call.shape.top_k, chunk, constants(tile)
+    return size(context.shape.num_experts), context.shape.top_k, chunk, constants(tile)

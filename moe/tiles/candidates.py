@@ -24,7 +24,7 @@ def candidates(name: str, shape: Shape, gpu: Gpu) -> tuple[Tile, ...]:
 
 def hint_variants(tile: Tile) -> list[Tile]:
     """The tile under each legal cache hint. Many compile to the tile's own binary."""
-    if tile.kernel == "hopper" or tile.tma:  # Descriptor loads take no hints.
+    if tile.kind.warp_specialized or tile.tma:  # Descriptor loads take no hints.
         return []
     plain = replace(tile, cache_modifier="", eviction_policy="")
     variants = [replace(plain, cache_modifier=modifier) for modifier in CACHE_MODIFIERS[1:]]

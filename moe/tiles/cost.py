@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe.formats.registry import FORMATS
+from moe.tiles.counts import multiplies_fp8
 from moe.tiles.gpu import Gpu
-from moe.tiles.limits import multiplies_fp8
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile, Tiles
-from moe.tiles.work import Work, count_work, kind_of
+from moe.tiles.work import Work, count_work
 
 CALIBRATION = Path(__file__).with_name("calibration.json")
 
@@ -68,7 +68,7 @@ def time_us(work: Work, c: Constants) -> Any:
 
 def gemm_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float:
     """One GEMM, with the small kernels that come with it."""
-    us = time_us(count_work(name, tile, shape, tokens, gpu), _constants()[kind_of(tile)])
+    us = time_us(count_work(name, tile, shape, tokens, gpu), _constants()[tile.cost_class])
     return us + extra_us(name, tile, shape, tokens, gpu)
 
 
@@ -84,7 +84,7 @@ def extra_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> floa
         moved.append(3 * tokens * shape.top_k * shape.intermediate_size)
     if name == "grad_hidden":
         moved.append(4 * rows * (shape.intermediate_size + shape.gemm("up").columns))
-    if name in ("down", "grad_input") and tile.kernel != "vector":
+    if name in ("down", "grad_input") and not tile.kind.combines:
         moved.append(2 * (rows + tokens) * shape.hidden_size)
     return sum(_SMALL_KERNEL_US + 1.1 * size / gpu.tb_per_s / 1e6 for size in moved)
 

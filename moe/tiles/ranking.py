@@ -5,6 +5,7 @@ from functools import lru_cache
 from moe.tiles.candidates import candidates
 from moe.tiles.cost import gemm_us, predict_us
 from moe.tiles.gpu import Gpu
+from moe.tiles.kinds import WARP_SPECIALIZED
 from moe.tiles.limits import refusal
 from moe.tiles.shape import PASSES, Shape
 from moe.tiles.tile import Tile, Tiles
@@ -16,7 +17,9 @@ BATCH_SIZES = (
 # The untuned choice changes only at these counts, so that the kernels to compile are few and known.
 BUCKETS = tuple(sorted((*BATCH_SIZES, 12, 192, 384, 768, 6144, 32768)))
 
-Family = dict[str, tuple[Tile, ...]]  # for each GEMM, best first; any one of each runs together
+RankedTiles = dict[
+    str, tuple[Tile, ...]
+]  # for each GEMM, best first; any one of each runs together
 
 
 @lru_cache(maxsize=1024)
@@ -26,7 +29,7 @@ def families(
     gpu: Gpu,
     pass_name: str = "forward",
     without: frozenset[str] = frozenset(),
-) -> tuple[Family, ...]:
+) -> tuple[RankedTiles, ...]:
     """The tiles that sort and those that do not, the more promising kind first.
 
     `without` names kernels to leave out.
@@ -47,7 +50,7 @@ def families(
     return tuple(sorted(found, key=lambda family: predict_us(best(family), shape, tokens, gpu)))
 
 
-def best(family: Family) -> Tiles:
+def best(family: RankedTiles) -> Tiles:
     return {name: tiles[0] for name, tiles in family.items()}
 
 
@@ -65,5 +68,5 @@ def default_tiles(
 ) -> Tiles:
     """What the layer runs when no table covers the call."""
     if tokens * shape.hidden_size >= 2**31:
-        without |= {"hopper"}
+        without |= WARP_SPECIALIZED
     return best(families(shape, bucket(tokens), gpu, pass_name, without)[0])

@@ -5,10 +5,12 @@ from dataclasses import MISSING, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
-KERNELS = ("grouped", "hopper", "direct", "vector")
+from moe.tiles.kinds import KINDS
+from moe.tiles.kinds.base import KernelKind
+
+KERNELS = tuple(KINDS)
 CACHE_MODIFIERS = ("", ".ca", ".cg")
 EVICTION_POLICIES = ("", "evict_first", "evict_last")
-DIRECT_PAIRS = 128  # The most (token, slot) pairs that the `direct` kernel scans for itself.
 
 _JSON_KEYS = {
     "block_m": "BLOCK_SIZE_M",
@@ -67,9 +69,21 @@ class Tile:
             )
 
     @property
+    def kind(self) -> KernelKind:
+        return KINDS[self.kernel]
+
+    @property
     def sorts(self) -> bool:
-        """Whether the kernel works on rows sorted by expert. Both GEMMs of a call must agree."""
-        return self.kernel in ("grouped", "hopper")
+        return self.kind.sorts
+
+    @property
+    def cost_class(self) -> str:
+        return self.kind.cost_class(self)
+
+    @property
+    def quantizes_activations(self) -> bool:
+        """Whether it would, given fp8 weights."""
+        return self.kind.matrix_units and not self.widen
 
     @cached_property
     def compiled(self) -> "Tile":

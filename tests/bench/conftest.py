@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from moe import ops
+from moe.ops import experts as ops
 from moe.tiles.gpu import Gpu
 from tuner import timing
 from tuner.bench import meters

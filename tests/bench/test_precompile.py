@@ -6,7 +6,7 @@ import sys
 
 SCRIPT = """
 import triton
-from moe.kernels.launch import compile_only
+from moe.runtime.compile import compile_only
 from tuner.bench.contenders import MOE, UNTUNED, Cell
 from tuner.bench.grids import cases
 from tuner.bench.precompile import compiling

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import torch
 
+from moe.tables.server_names import VLLM
 from moe.tiles.ranking import families
-from moe.tiles.server_names import VLLM
 from tuner import bench
 from tuner.bench import vllm_peers
 from tuner.bench.contenders import MOE, Cell, Contender, NotApplicableError
@@ -128,8 +128,10 @@ def test_training_checks_every_contenders_gradients(make_job, monkeypatch):
         calls = cell.trainable
 
         def wrong(index):
-            gates = calls[index].routing.gates
-            return run(index) + (gates - gates.detach()).sum(1, keepdim=True).bfloat16()
+            topk_weights = calls[index].routing.topk_weights
+            return (
+                run(index) + (topk_weights - topk_weights.detach()).sum(1, keepdim=True).bfloat16()
+            )
 
         return {"": wrong}
 

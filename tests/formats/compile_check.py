@@ -11,12 +11,12 @@ import sys
 
 import torch
 
-from moe.formats.operands import Rows
+from moe.formats.device.operands import Rows
 from moe.formats.weight import as_projection
 from moe.kernels.down import project_and_combine, project_down
-from moe.kernels.launch import compile_only
-from moe.kernels.schedule import Call
+from moe.kernels.schedule import PassContext
 from moe.kernels.sort import Plan
+from moe.runtime.compile import compile_only
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile
 from tests.formats.schemes import quantized
@@ -43,13 +43,13 @@ def build(scheme, tile, dtype, gpu):
     with torch.device("meta"):
         weight = as_projection(quantized(torch.empty(4, 256, 1024, dtype=dtype), scheme))
         rows, ids = Rows(torch.empty(4, 1024, dtype=dtype)), torch.empty(2, 2, dtype=torch.int32)
-        gates = torch.empty(2, 2)
-    call = Call(Plan(ids), Shape(256, 1024, 4, 4, 2, True, weight.format.name), gpu)
+        topk_weights = torch.empty(2, 2)
+    context = PassContext(Plan(ids), Shape(256, 1024, 4, 4, 2, True, weight.format.name), gpu)
     with compile_only(gpu) as kernels:
         if tile.kernel == "vector":
-            project_and_combine(rows, weight, gates, call, tile)
+            project_and_combine(rows, weight, topk_weights, context, tile)
         else:
-            project_down(rows, weight, dtype, call, tile)
+            project_down(rows, weight, dtype, context, tile)
     return kernels[-1]
 
 

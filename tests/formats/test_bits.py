@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import moe
-from moe.formats.bits import placing_ptx
-from moe.formats.operands import Rows
+from moe.formats.device.bits import placing_ptx
+from moe.formats.device.operands import Rows
 from moe.formats.weight import as_projection
 from moe.kernels.down import project_down
-from moe.kernels.schedule import Call
+from moe.kernels.schedule import PassContext
 from moe.kernels.sort import Plan
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile
@@ -49,9 +49,9 @@ def every_byte(format, dtype, device):
 def test_an_identity_matrix_reads_the_weights_back(device, stored, dtype, tile):
     weight = every_byte(*STORED[stored], device)
     ids = torch.zeros(128, 1, dtype=torch.int32, device=device)
-    call = Call(Plan(ids), Shape(SIZE, 128, 1, 1, 1, False, weight.format), HERE)
+    context = PassContext(Plan(ids), Shape(SIZE, 128, 1, 1, 1, False, weight.format), HERE)
     identity = Rows(torch.eye(128, dtype=dtype, device=device))
-    found = project_down(identity, as_projection(weight), dtype, call, tile)
+    found = project_down(identity, as_projection(weight), dtype, context, tile)
     assert torch.equal(found.float().T, weight.dequantize()[0])
 
 

@@ -28,9 +28,9 @@ def test_the_default_tiles_match(device, scheme, tokens):
 def test_one_graph_serves_weights_passed_in_or_wrapped_inside(device, scheme):
     case, graphs = small_case(device, scheme), []
 
-    def run(x, ids, gates, gate_up, down):
+    def run(x, ids, topk_weights, gate_up, down):
         wrapped = moe.QuantizedWeight(format=gate_up.format, **down)
-        return moe.fused_experts(x, gate_up, wrapped, ids, gates)
+        return moe.fused_experts(x, gate_up, wrapped, ids, topk_weights)
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -39,7 +39,7 @@ def test_one_graph_serves_weights_passed_in_or_wrapped_inside(device, scheme):
     torch._dynamo.reset()
     compiled = torch.compile(run, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (5, 7):
-        rows = (tensor[:tokens].clone() for tensor in (case.x, case.ids, case.gates))
+        rows = (tensor[:tokens].clone() for tensor in (case.x, case.ids, case.topk_weights))
         inputs = *rows, case.gate_up, case.down.tensors()
         assert torch.equal(compiled(*inputs), run(*inputs))
     assert len(graphs) == 1
@@ -47,12 +47,12 @@ def test_one_graph_serves_weights_passed_in_or_wrapped_inside(device, scheme):
 
 @pytest.mark.parametrize("scheme", ["fp8_tensor_static", "int4_32_zeros"])
 def test_gradients_pass_through_frozen_weights(device, scheme):
-    case = small_case(device, scheme).trainable(("x", "gates"))
+    case = small_case(device, scheme).trainable(("x", "topk_weights"))
     grad_out = torch.randn_like(case.x)
     found, expected = (
         case.gradients(run, grad_out) for run in (type(case).run, type(case).expected)
     )
-    for name in ("x", "gates"):
+    for name in ("x", "topk_weights"):
         assert relative_error(found[name], expected[name]) < 2 * FORMATS[case.down.format].tolerance
 
 

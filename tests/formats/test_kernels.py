@@ -153,5 +153,5 @@ def test_each_static_scale_reaches_its_activations(device, name, scale):
 def test_nan_in_one_token_stays_there(device):
     case = scheme_case(device, "int4", 9, 128, 64)
     case.x[4, 7] = torch.nan
-    out = moe.fused_experts(case.x, case.gate_up, case.down, case.ids, case.gates)
+    out = moe.fused_experts(case.x, case.gate_up, case.down, case.ids, case.topk_weights)
     assert out.isnan().any(1).tolist() == [token == 4 for token in range(9)]

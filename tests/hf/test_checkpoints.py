@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from moe import MoELayer
-from moe.hf.tensors import Checkpoint
+from moe.hf.checkpoint.tensors import Checkpoint
 from moe.reference import relative_error
 from tests.hf import tiny
 from tests.hf.ranks import load_as_rank

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe import MoELayer
-from moe.hf.config import read_config, read_sizes
+from moe.hf.config.keywords import read_config, read_sizes
 
 ORDINARY = {
     "model_type": "brand_new",

@@ -27,7 +27,7 @@ def tokenizer():
 
 def test_logits_and_greedy_text_equal_the_stock_models(model, tokenizer, monkeypatch):
     # Interpreting the kernels of all 24 layers would take hours; this is the CPU path of users.
-    monkeypatch.setattr("moe.ops.INTERPRETED", False)
+    monkeypatch.setattr("moe.ops.library.INTERPRETED", False)
     prompt, results = tokenizer("The capital of France is", return_tensors="pt"), []
     for implementation in ("moe", "grouped_mm"):
         model.set_experts_implementation(implementation)

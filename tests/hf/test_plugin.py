@@ -40,8 +40,8 @@ class Calls(TorchDispatchMode):
 
 
 def routing(tokens, device, experts=EXPERTS):
-    gates, ids = torch.rand(tokens, experts, device=device).topk(2)
-    return ids, gates
+    topk_weights, ids = torch.rand(tokens, experts, device=device).topk(2)
+    return ids, topk_weights
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_changed_gate_is_not_taken_for_ours(family, change):
 
 @pytest.mark.parametrize("hook", ["post_expert_norm", "_apply_post_expert_norm"])
 def test_unfused_fp8_experts_apply_the_norm_under_either_name(hook):
-    from moe.hf.experts import _one_by_one
+    from moe.integrations.transformers.experts import _one_by_one
 
     module = SimpleNamespace(has_gate=False, act_fn=torch.tanh, has_post_expert_norm=True)
     setattr(module, hook, lambda rows, *_: -rows)
@@ -113,10 +113,10 @@ def test_unfused_fp8_experts_apply_the_norm_under_either_name(hook):
 def test_sentinel_ids_add_nothing_and_the_inputs_dtype_comes_back(device):
     model = tiny.make_model("mixtral").to(device, torch.bfloat16)
     experts, x = tiny.moe_block(model).experts, torch.randn(2, HIDDEN, device=device)
-    ids, gates = torch.tensor([[1, EXPERTS], [EXPERTS] * 2], device=device), x.new_ones(2, 2)
-    expected = experts(x.bfloat16(), ids.clamp(max=1), gates * (ids < EXPERTS))
+    ids, topk_weights = torch.tensor([[1, EXPERTS], [EXPERTS] * 2], device=device), x.new_ones(2, 2)
+    expected = experts(x.bfloat16(), ids.clamp(max=1), topk_weights * (ids < EXPERTS))
     model.set_experts_implementation("moe")
-    output = experts(x, ids, gates)
+    output = experts(x, ids, topk_weights)
     assert output.dtype == torch.float32 and not output[1].any()
     assert relative_error(output, expected) < 0.02
 
@@ -195,11 +195,11 @@ def fp8_experts(device, fields, **quantization):
 )
 def test_fp8_experts_run_in_place_and_pass_gradients_on(fields, quantization, fused, device):
     experts, twin = fp8_experts(device, fields, **quantization)
-    x, (ids, gates) = torch.randn(2, 256, device=device).bfloat16(), routing(2, device)
-    inputs = x.requires_grad_(), gates.requires_grad_()
+    x, (ids, topk_weights) = torch.randn(2, 256, device=device).bfloat16(), routing(2, device)
+    inputs = x.requires_grad_(), topk_weights.requires_grad_()
     with Calls() as calls:
-        output = experts(x, ids, gates)
-    expected, direction = twin(x.float(), ids, gates), torch.randn_like(x)
+        output = experts(x, ids, topk_weights)
+    expected, direction = twin(x.float(), ids, topk_weights), torch.randn_like(x)
     assert output.dtype == x.dtype and relative_error(output, expected) < 0.06
     assert calls.saw(experts.down_proj) == fused
     gradients = (torch.autograd.grad(y, inputs, direction.to(y)) for y in (output, expected))

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe
-from moe.tiles.lookup import FOLDER_VARIABLE, tuned_tiles
+from moe.tables.lookup import FOLDER_VARIABLE, tuned_tiles
 from tests.hf import tiny
 from tests.hf.tiny import transformers
 from tuner import serve
@@ -25,7 +25,7 @@ SMALL = ["mode=serve", "serve.input_len=4", "serve.output_len=3", "serve.rounds=
 @pytest.fixture(autouse=True)
 def plain_cpu_path(monkeypatch):
     """Whole models are too slow for Triton's interpreter."""
-    monkeypatch.setattr("moe.ops.INTERPRETED", False)
+    monkeypatch.setattr("moe.ops.library.INTERPRETED", False)
     moe.register_transformers()
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import torch
 
 import moe
-from moe import experts as passes
 from moe import reference
 from moe.activations import ACTIVATIONS
-from moe.experts import Gradients, Routing
 from moe.functional import gather_experts
+from moe.inputs import Gradients, Routing
+from moe.kernels import passes
 from moe.reference import relative_error
 from moe.tiles.gpu import Gpu
 from tests.kernels.fences import fenced
@@ -28,7 +28,7 @@ TOLERANCES = {"bf16": 0.008, "fp16": 0.001, "fp32": 1e-5, "fp8": 0.06}
 class Case:
     x: torch.Tensor
     ids: torch.Tensor
-    gates: torch.Tensor
+    topk_weights: torch.Tensor
     gate_up: object
     down: object
     gate_up_bias: torch.Tensor | None
@@ -39,7 +39,7 @@ class Case:
 
     @property
     def routing(self):
-        return Routing(self.ids, self.gates)
+        return Routing(self.ids, self.topk_weights)
 
     @property
     def experts(self):
@@ -65,7 +65,7 @@ class Case:
         return {name: getattr(self, name) for name in names}
 
     def run(self, function=moe.fused_experts, **options):
-        inputs = self.x, self.gate_up, self.down, self.ids, self.gates
+        inputs = self.x, self.gate_up, self.down, self.ids, self.topk_weights
         return function(*inputs, **self._options | options)
 
     def expected(self):

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 import moe
-from moe.kernels.launch import compile_only
+from moe.runtime.compile import compile_only
 from moe.tiles.candidates import hint_variants
 from moe.tiles.ranking import default_tiles
 from moe.tiles.shape import PASSES

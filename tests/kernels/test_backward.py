@@ -9,8 +9,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import moe
-from moe import experts as passes
-from moe.experts import Gradients
+from moe.inputs import Gradients
+from moe.kernels import passes
 from moe.reference import relative_error
 from tests.kernels.cases import ROUTINGS, Case, check_output, check_training, make_case
 
@@ -35,9 +35,9 @@ def test_each_activation_trains_with_biases(device, activation, format, interlea
 def test_absent_slots_and_idle_experts_get_zero_gradients(device):
     ids = torch.tensor([[0, -1], [-1, -1], [3, 4]], dtype=torch.int32, device=device)
     case, absent = make_case(device, 3), (ids < 0) | (ids > 3)
-    case = replace(case, ids=ids, gates=case.gates.masked_fill(absent, math.nan))
+    case = replace(case, ids=ids, topk_weights=case.topk_weights.masked_fill(absent, math.nan))
     found = check_training(case.trainable())
-    assert not found["gates"][absent].any()
+    assert not found["topk_weights"][absent].any()
     assert not found["x"][1].any()
     assert not found["gate_up"][1:3].any()
     assert not found["down"][1:3].any()
@@ -52,9 +52,11 @@ def test_no_tokens_give_no_rows_and_zero_gradients(device):
 
 def test_weights_may_multiply_the_input(device):
     def expected(case):
-        ones = torch.ones_like(case.gates[:, :1])
-        slots = zip(case.ids.split(1, 1), case.gates.split(1, 1), strict=True)
-        return sum(replace(case, x=case.x * g, ids=ids, gates=ones).expected() for ids, g in slots)
+        ones = torch.ones_like(case.topk_weights[:, :1])
+        slots = zip(case.ids.split(1, 1), case.topk_weights.split(1, 1), strict=True)
+        return sum(
+            replace(case, x=case.x * g, ids=ids, topk_weights=ones).expected() for ids, g in slots
+        )
 
     def run(case):
         return case.run(weight_on_input=True)
@@ -81,7 +83,7 @@ def test_gradients_repeat_bit_for_bit_also_under_checkpointing(device):
 
 @pytest.mark.parametrize(
     ("names", "weight_gemms", "input_gemms"),
-    [(["x"], 0, 1), (["gates"], 0, 0), (["down"], 1, 0), (["gate_up", "down"], 2, 0)],
+    [(["x"], 0, 1), (["topk_weights"], 0, 0), (["down"], 1, 0), (["gate_up", "down"], 2, 0)],
 )
 def test_frozen_tensors_skip_their_gemms(device, monkeypatch, names, weight_gemms, input_gemms):
     case = make_case(device, 40).trainable(names)
@@ -129,7 +131,10 @@ def test_autocast_trains_fp32_tensors(device):
 
 
 def test_the_gradient_passes_through_frozen_fp8_weights(device):
-    assert list(check_training(make_case(device, 40, format="fp8").trainable())) == ["x", "gates"]
+    assert list(check_training(make_case(device, 40, format="fp8").trainable())) == [
+        "x",
+        "topk_weights",
+    ]
 
 
 def test_the_plain_path_has_the_same_gradients(monkeypatch):

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe import experts as passes
 from moe.activations import ACTIVATIONS
+from moe.kernels import passes
 from moe.reference import relative_error
 from moe.tiles.gpu import INTERPRETER
 from moe.tiles.shape import PASSES

@@ -33,7 +33,7 @@ def test_the_reference_follows_the_formula(activation):
         projected = (case.gate_up[expert] @ case.x[token] + case.gate_up_bias[expert]).tolist()
         hidden = torch.tensor([*map(FORMULAS[activation], projected[:3], projected[-3:])]).float()
         row = case.down[expert] @ hidden + case.down_bias[expert]
-        expected[token] += case.gates[token, slot] * row
+        expected[token] += case.topk_weights[token, slot] * row
     assert relative_error(case.expected(), expected) < 1e-5
 
 
@@ -51,8 +51,8 @@ def test_each_routing_matches(device, routing, tokens):
 def test_absent_slots_add_nothing_whatever_their_gates(device):
     ids = torch.tensor([[0, -1], [-1, -1], [3, 4]], dtype=torch.int32, device=device)
     case = make_case(device, 3)
-    gates = case.gates.masked_fill((ids < 0) | (ids > 3), math.nan)
-    out = check_output(replace(case, ids=ids, gates=gates))
+    topk_weights = case.topk_weights.masked_fill((ids < 0) | (ids > 3), math.nan)
+    out = check_output(replace(case, ids=ids, topk_weights=topk_weights))
     assert not out[1].any()
 
 
@@ -62,7 +62,7 @@ def test_int64_ids_are_not_cut_to_32_bits(device, tokens):
     ids = case.ids.long()
     ids[0] = torch.tensor([2**32 + 1, -(2**32)])
     ids[1, 0] = 2**63 - 1
-    out = check_output(replace(case, ids=ids, gates=case.gates.bfloat16()))
+    out = check_output(replace(case, ids=ids, topk_weights=case.topk_weights.bfloat16()))
     assert not out[0].any()
 
 

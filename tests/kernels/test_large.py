@@ -22,7 +22,7 @@ def memory():
 def test_row_offsets_pass_32_bits(device):
     case = make_case(device, 37450, hidden=7168, inner=16, experts=8, top_k=8)
     # The last token's slot for the last expert is the last sorted row.
-    last = replace(case, x=case.x[-64:], ids=case.ids[-64:], gates=case.gates[-64:])
+    last = replace(case, x=case.x[-64:], ids=case.ids[-64:], topk_weights=case.topk_weights[-64:])
     out, expected = case.run(), last.expected()
     assert relative_error(out[-64:], expected) < case.tolerance
     assert relative_error(out[-1], expected[-1]) < case.tolerance

@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe
-from moe import dispatch
+from moe.ops import dispatch
 from moe.reference import relative_error
 from moe.tiles.shape import PASSES
 from moe.tiles.tile import KERNELS
@@ -115,7 +115,7 @@ def test_unbuildable_hopper_kernels_warn_once_and_give_way(device, monkeypatch, 
         ]
 
     monkeypatch.setattr(dispatch, "tiles_for", prefer_hopper)
-    monkeypatch.setattr(dispatch, "_broken", set())
+    monkeypatch.setattr(dispatch, "_unbuildable", set())
     monkeypatch.setitem(sys.modules, "moe.kernels.hopper.launchers", None)  # Importing it fails.
     case = make_case(device, 40, hidden=256, inner=128).trainable()
     with warnings.catch_warnings(record=True) as caught:

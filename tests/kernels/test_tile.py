@@ -8,7 +8,8 @@ from itertools import product
 import pytest
 
 from moe.tiles.candidates import candidates, hint_variants
-from moe.tiles.limits import multiplies_fp8, pass_refusal, refusal
+from moe.tiles.counts import multiplies_fp8
+from moe.tiles.limits import pass_refusal, refusal
 from moe.tiles.ranking import default_tiles
 from moe.tiles.shape import PASSES
 from moe.tiles.tile import CACHE_MODIFIERS, EVICTION_POLICIES, Tile

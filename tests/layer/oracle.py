@@ -38,7 +38,7 @@ def make_layer(**options):
 
 def plain_path():
     """CPU tensors skip the interpreter, which is slow."""
-    return patch("moe.ops.INTERPRETED", False)
+    return patch("moe.ops.library.INTERPRETED", False)
 
 
 def pick(logits, bias, options):

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe.reference import relative_error
-from moe.routing import Rule, plain_route, route, wide_logits
+from moe.inputs import Rule
+from moe.ops.route import route, wide_logits
+from moe.reference import plain_route, relative_error
 from tests.layer.oracle import pick
 
 DEEPSEEK = Rule(8, "sigmoid", True, 2.5, 8, 4)
@@ -91,7 +92,7 @@ def test_the_operators_pass_torchs_checks(device, plain):
 
 COMPILE = """
 import dataclasses, torch
-from moe.kernels.launch import compile_only
+from moe.runtime.compile import compile_only
 from moe.kernels.route import Rule, route
 from moe.tiles.gpu import INTERPRETER
 

@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 import torch
 
-from moe.kernels.interpreter import exact_arithmetic
+from moe.runtime.interpreter import exact_arithmetic
 from tests.servers.common import make_target
 from tests.servers.test_targets import SGLANG_NAMES, TILE, VLLM_NAMES
 from tuner.targets import get_target, sglang_kernel, vllm_kernel

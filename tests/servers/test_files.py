@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from moe.tiles import server_files
+from moe.tables import server_files
+from moe.tables.server_names import NAME, SERVERS
 from moe.tiles.gpu import Gpu
 from moe.tiles.limits import pass_refusal
-from moe.tiles.server_names import NAME, SERVERS
 from moe.tiles.shape import Shape
 from tests.servers.common import ENTRY
 

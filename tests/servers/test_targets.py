@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
+from moe.tables.server_files import TILE_KEYS, version_folder
+from moe.tables.server_names import VLLM
 from moe.tiles.ranking import BATCH_SIZES
-from moe.tiles.server_files import TILE_KEYS, version_folder
-from moe.tiles.server_names import VLLM
 from tests.servers.common import ENTRY, make_target
 from tuner.errors import TunerError
 from tuner.targets import get_target, server_kernel

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from moe import reference
+from moe.tables.table import write_atomically
 from moe.tiles.gpu import INTERPRETER
-from moe.tiles.table import write_atomically
 from tuner.job import Job, split_shape
 from tuner.targets.base import Target
 from tuner.targets.moe import MoeTarget

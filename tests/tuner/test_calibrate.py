@@ -10,9 +10,10 @@ import torch
 from moe.formats.registry import FORMATS
 from moe.tiles import cost
 from moe.tiles.cost import Constants, floor_us, predict_us, time_us
+from moe.tiles.counts import expected_blocks
 from moe.tiles.limits import pass_refusal
 from moe.tiles.ranking import default_tiles
-from moe.tiles.work import count_work, kind_of, row_blocks
+from moe.tiles.work import count_work
 from tests.kernels.tiles import GPUS
 from tuner.calibrate import __main__ as command
 from tuner.calibrate.fit import fit, read_races, regret
@@ -26,7 +27,7 @@ SIZES = 3072, 1024, 64, 4
 def test_the_expected_row_blocks_match_drawn_routings(tokens, height):
     draws = (torch.rand(tokens, 64).topk(4).indices.flatten().bincount() for _ in range(50))
     drawn = sum(float((counts / height).ceil().sum()) for counts in draws) / 50
-    assert row_blocks(shape_of(SIZES), tokens, height) == pytest.approx(drawn, rel=0.03)
+    assert expected_blocks(shape_of(SIZES), tokens, height) == pytest.approx(drawn, rel=0.03)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -36,7 +37,7 @@ def test_every_default_can_run_and_is_predicted_above_the_floor(arch, format):
     for tokens in (1, 100, 5000):
         tiles = default_tiles(shape, tokens, gpu)
         assert pass_refusal(tiles, shape, tokens, gpu) is None
-        work = row_blocks(shape, tokens, tokens), shape.local_rows(tokens)
+        work = expected_blocks(shape, tokens, tokens), shape.local_rows(tokens)
         floor = floor_us(shape, tokens, *work, gpu.tb_per_s, 2 * gpu.tflops)
         assert predict_us(tiles, shape, tokens, gpu) > floor
 
@@ -54,7 +55,7 @@ def trials(tmp_path):
     shape, truth, lines = shape_of(SIZES), Constants(read=1.4, matrix=2.0, latency=1.1), []
     for name in ("up", "down"):
         for tokens in (32, 512, 8192):
-            tiles = [t for t in plausible(name, shape, tokens, H100) if kind_of(t) == "swapped"]
+            tiles = [t for t in plausible(name, shape, tokens, H100) if t.cost_class == "swapped"]
             times = [time_us(count_work(name, t, shape, tokens, H100), truth) for t in tiles]
             cell = {"gpu": asdict(H100), "shape": asdict(shape), "tokens": tokens, "gemm": name}
             lines.append(

@@ -11,13 +11,14 @@ from pathlib import Path
 import pytest
 import triton
 
-from moe.tiles import lookup
+from moe.tables import lookup
+from moe.tables.server_names import SERVERS
+from moe.tables.table import Entry, Provenance, merge_table, read_table, table_name
 from moe.tiles.gpu import INTERPRETER
+from moe.tiles.kinds.grouped import DIRECT_PAIRS
 from moe.tiles.limits import pass_refusal
 from moe.tiles.ranking import default_tiles
-from moe.tiles.server_names import SERVERS
-from moe.tiles.table import Entry, Provenance, merge_table, read_table, table_name
-from moe.tiles.tile import DIRECT_PAIRS, Tile
+from moe.tiles.tile import Tile
 from tests.tuner.fakes import LAYER
 from tuner.config import compose_job
 from tuner.job import split_shape

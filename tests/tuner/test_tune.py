@@ -13,8 +13,8 @@ import torch
 
 import moe
 from moe import reference
-from moe.tiles import lookup
-from moe.tiles.table import read_table
+from moe.tables import lookup
+from moe.tables.table import read_table
 from tests.tuner.fakes import LAYER, Interpreted, Scripted, ScriptedClock, make_job, runs
 from tuner.config import compose_job
 from tuner.errors import TunerError

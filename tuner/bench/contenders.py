@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import moe
-from moe import experts as passes
-from moe.tiles.lookup import tiles_for
+from moe.kernels import passes
+from moe.tables.lookup import tiles_for
 from moe.tiles.ranking import default_tiles
 from moe.tiles.tile import Tiles
 from tuner.backward import output_gradient
@@ -49,13 +49,18 @@ class Cell:
             return tensor.detach().requires_grad_()
 
         return [
-            Call(leaf(x), routing._replace(gates=leaf(routing.gates)), experts, *map(leaf, weights))  # type: ignore[arg-type]
+            Call(
+                leaf(x),
+                routing._replace(topk_weights=leaf(routing.topk_weights)),
+                experts,
+                *map(leaf, weights),
+            )  # type: ignore[arg-type]
             for x, routing, experts, *weights in self.batch.calls
         ]
 
     def gradients(self, index: int, out: Tensor) -> passes.Gradients:
         x, routing, _, *weights = self.trainable[index]
-        leaves = x, routing.gates, *weights
+        leaves = x, routing.topk_weights, *weights
         return passes.Gradients(*torch.autograd.grad(out, leaves, self.grad_out))  # type: ignore[arg-type]
 
 
@@ -80,9 +85,9 @@ def _rehearse_untuned(cell: Cell) -> None:
 
 def _public(calls: Sequence[Call]) -> Run:
     def run(index: int) -> Tensor:
-        x, (ids, gates), experts, gate_up, down = calls[index]
+        x, (ids, topk_weights), experts, gate_up, down = calls[index]
         name, total = experts.activation.name, experts.total_experts
-        return moe.fused_experts(x, gate_up, down, ids, gates, name, total_experts=total)
+        return moe.fused_experts(x, gate_up, down, ids, topk_weights, name, total_experts=total)
 
     return run
 

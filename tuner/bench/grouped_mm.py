@@ -28,7 +28,7 @@ class _Gather(torch.autograd.Function):
 def _experts(
     x: Tensor,
     ids: Tensor,
-    gates: Tensor,
+    topk_weights: Tensor,
     weights: tuple[Tensor, Tensor],
     activation: Activation,
     split: bool,
@@ -49,7 +49,7 @@ def _experts(
     rows = rows.view(tokens, top_k, -1)
     if split:  # Other ranks' rows come last, and were never written.
         rows = torch.where(ids[:, :, None] < len(down), rows, 0)
-    return (rows * gates.to(x.dtype)[:, :, None]).sum(1)
+    return (rows * topk_weights.to(x.dtype)[:, :, None]).sum(1)
 
 
 def _entries(cell: Cell, calls: Sequence[Call], compiled: bool, gathers: bool = False) -> Entries:

@@ -13,9 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe import MoELayer, reference
-from moe.experts import Routing
-from moe.router import Router
-from moe.routing import plain_route, wide_logits
+from moe.inputs import Routing
+from moe.nn.router import Router
+from moe.ops.route import wide_logits
+from moe.reference import plain_route
 from tuner.bench import vllm_peers
 from tuner.bench.contenders import MOE, Cell, Entries, NotApplicableError
 from tuner.timing import Run
@@ -90,8 +91,8 @@ def _vllm(choices: Callable[[Cell], vllm_peers.Choices], cell: Cell) -> Entries:
 
     def run(top_k: TopK, tile: Any, index: int) -> Tensor:
         x = tokens[index]
-        gates, ids, *_ = top_k(x, _logits(router, x))
-        return experts[index](x, ids, gates, tile)
+        topk_weights, ids, *_ = top_k(x, _logits(router, x))
+        return experts[index](x, ids, topk_weights, tile)
 
     return {
         f"{name}, {label}": partial(run, top_k, tile)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from moe.experts import Gradients
 from moe.formats.registry import FORMATS
+from moe.inputs import Gradients
 from moe.reference import relative_error
 from tuner.backward import backward_error
 from tuner.bench import grouped_mm, layer, liger, meters, vllm_peers
@@ -23,15 +23,15 @@ def _output_error(cell: Cell, run: Run) -> float:
 def _training_error(cell: Cell, run: Run) -> float:
     """The worst over the output and all four gradients."""
     index = cell.batch.checked[0]
-    out, gates = run(index), cell.batch.calls[index].routing.gates
+    out, topk_weights = run(index), cell.batch.calls[index].routing.topk_weights
     found: Gradients = cell.gradients(index, out)
-    assert found.gates is not None
+    assert found.topk_weights is not None
     # The output is linear in the gates, so it gives their gradient's sum for each token.
     by_token = (out.detach().float() * cell.grad_out).sum(1)
     errors = [
         cell.batch.error(lambda _: out),
         backward_error(cell.batch, lambda _: found),
-        relative_error((found.gates * gates).sum(1), by_token),
+        relative_error((found.topk_weights * topk_weights).sum(1), by_token),
     ]
     return max(errors)
 

@@ -15,7 +15,8 @@ from unittest.mock import patch
 
 import triton
 
-from moe.kernels.launch import INTERPRETED, compile_only
+from moe.runtime.compile import compile_only
+from moe.runtime.launch import INTERPRETED
 from moe.tiles.gpu import Gpu
 from tuner.job import Job
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
 
-from moe.tiles.table import write_atomically
+from moe.tables.table import write_atomically
 from tuner.bench.results import OURS, Results, Row
 
 Value = Callable[[Row], float | None]

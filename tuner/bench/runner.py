@@ -13,7 +13,7 @@ import torch
 import torch._dynamo
 import triton
 
-from moe.tiles.lookup import table_paths, tables_from, tuned_tiles, user_folders
+from moe.tables.lookup import table_paths, tables_from, tuned_tiles, user_folders
 from tuner import timing
 from tuner.bench import vllm_peers
 from tuner.bench.contenders import Cell, Contender, NotApplicableError

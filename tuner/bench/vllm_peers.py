@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe.tiles import server_files
-from moe.tiles.server_names import VLLM
+from moe.tables import server_files
+from moe.tables.server_names import VLLM
 from moe.tiles.tile import Tile
 from tuner.bench.contenders import Cell, Contender, Entries, NotApplicableError
 from tuner.job import Job
@@ -125,10 +125,10 @@ def _deep_gemm(cell: Cell) -> Entries:
     }
 
     def run(index: int) -> Tensor:
-        x, (ids, gates), experts = calls[index][:3]
+        x, (ids, topk_weights), experts = calls[index][:3]
         out, weights = torch.empty_like(x), (experts.gate_up.values, experts.down.values)
         values, scales = quantize(x, None, torch.float8_e4m3fn, False, [_BLOCK, _BLOCK])
-        paths[index].apply(out, values, *weights, gates, ids, a1q_scale=scales, **shared)
+        paths[index].apply(out, values, *weights, topk_weights, ids, a1q_scale=scales, **shared)
         return out
 
     return {"": run}

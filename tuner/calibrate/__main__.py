@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
+from moe.tables.table import write_atomically
 from moe.tiles.cost import CALIBRATION
-from moe.tiles.table import write_atomically
 from tuner.calibrate.fit import fit, read_races, regret
 from tuner.calibrate.sweep import calibration_cases, sweep
 

@@ -12,7 +12,7 @@ from moe.tiles.cost import Constants, time_us
 from moe.tiles.gpu import Gpu
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile
-from moe.tiles.work import Work, count_work, kind_of
+from moe.tiles.work import Work, count_work
 
 _PULL = 1e-3  # towards the starting values, for the constants that the trials say little about
 # No kernel beats the datasheet. A fit that let one do so would mislead on a GPU with other rates.
@@ -36,7 +36,7 @@ def read_races(paths: Iterable[Path]) -> list[Race]:
         problem = Shape(**cell["shape"] | blocks), cell["tokens"], Gpu(**cell["gpu"])
         timed = [(Tile.from_json(tile), us) for tile, us in cell["trials"]]
         races.append(
-            [Trial(kind_of(t), count_work(cell["gemm"], t, *problem), us) for t, us in timed]
+            [Trial(t.cost_class, count_work(cell["gemm"], t, *problem), us) for t, us in timed]
         )
     return [race for race in races if race]
 

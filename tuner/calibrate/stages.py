@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from moe.formats.operands import Rows
+from moe.formats.device.operands import Rows
 from moe.kernels.down import project_and_combine, project_down
 from moe.kernels.grad_hidden import through_down
 from moe.kernels.grad_weight import weight_gradient
-from moe.kernels.operands import fp8_group, prepare
-from moe.kernels.schedule import Call
+from moe.kernels.prepare import fp8_group, prepare
+from moe.kernels.schedule import PassContext
 from moe.kernels.sort import Plan, sort_by_expert
 from moe.kernels.up import project_up
 from moe.tiles.gpu import Gpu
@@ -32,14 +32,16 @@ class Stages:
         """Call it once outside a CUDA graph first: that prepares its inputs."""
         stage: Callable[..., Any] = getattr(self, f"_{name}")
 
-        def call(index: int) -> Any:
+        def run(index: int) -> Any:
             plan = self._plan(tile)[index]
-            return stage(self._batch.calls[index], Call(plan, self._batch.shape, self._gpu), tile)
+            return stage(
+                self._batch.calls[index], PassContext(plan, self._batch.shape, self._gpu), tile
+            )
 
-        return call
+        return run
 
     def _plan(self, tile: Tile) -> list[Plan]:
-        ids = [call.routing.ids for call in self._batch.calls]
+        ids = [context.routing.ids for context in self._batch.calls]
         if not tile.sorts:
             return [Plan(each) for each in ids]
         if tile.block_m not in self._plans:
@@ -59,28 +61,28 @@ class Stages:
     def _saved(self) -> Tensor:
         return self._random_rows(self._batch.shape.gemm("up").columns)
 
-    def _up(self, inputs: Any, call: Call, tile: Tile) -> Any:
+    def _up(self, inputs: Any, context: PassContext, tile: Tile) -> Any:
         gate_up, down, activation = inputs.experts[:3]
-        return project_up(inputs.x, gate_up, activation, call, tile, group=fp8_group(down, tile))
+        return project_up(inputs.x, gate_up, activation, context, tile, group=fp8_group(down, tile))
 
-    def _down(self, inputs: Any, call: Call, tile: Tile) -> Any:
+    def _down(self, inputs: Any, context: PassContext, tile: Tile) -> Any:
         down = inputs.experts.down
         if (group := fp8_group(down, tile)) not in self._quantized:
             self._quantized[group] = prepare(Rows(self._hidden), down, 1, tile, self._gpu)[0]
         hidden = self._quantized[group]
         if tile.kernel == "vector":
-            return project_and_combine(hidden, down, inputs.routing.gates, call, tile)
-        return project_down(hidden, down, inputs.x.dtype, call, tile)
+            return project_and_combine(hidden, down, inputs.routing.topk_weights, context, tile)
+        return project_down(hidden, down, inputs.x.dtype, context, tile)
 
-    def _grad_hidden(self, inputs: Any, call: Call, tile: Tile) -> Any:
-        return through_down(inputs.x, inputs.experts.down, call, tile)
+    def _grad_hidden(self, inputs: Any, context: PassContext, tile: Tile) -> Any:
+        return through_down(inputs.x, inputs.experts.down, context, tile)
 
-    def _grad_input(self, inputs: Any, call: Call, tile: Tile) -> Any:
+    def _grad_input(self, inputs: Any, context: PassContext, tile: Tile) -> Any:
         weights = inputs.experts.gate_up.transposed()
-        return project_down(Rows(self._saved), weights, inputs.x.dtype, call, tile)
+        return project_down(Rows(self._saved), weights, inputs.x.dtype, context, tile)
 
-    def _grad_gate_up(self, inputs: Any, call: Call, tile: Tile) -> Any:
-        return weight_gradient(inputs.x, self._saved, False, call, tile)
+    def _grad_gate_up(self, inputs: Any, context: PassContext, tile: Tile) -> Any:
+        return weight_gradient(inputs.x, self._saved, False, context, tile)
 
-    def _grad_down(self, inputs: Any, call: Call, tile: Tile) -> Any:
-        return weight_gradient(inputs.x, self._hidden, True, call, tile)
+    def _grad_down(self, inputs: Any, context: PassContext, tile: Tile) -> Any:
+        return weight_gradient(inputs.x, self._hidden, True, context, tile)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from triton.errors import TritonError
 
-from moe.kernels.launch import compile_only
+from moe.runtime.compile import compile_only
 from moe.tiles.candidates import candidates
 from moe.tiles.gpu import Gpu
 from moe.tiles.limits import refusal

@@ -14,9 +14,9 @@ import transformers
 import triton
 from torch import Tensor
 
-from moe.hf import plugin
-from moe.tiles.lookup import table_paths, tables_from, user_folders
-from moe.tiles.table import write_atomically
+from moe.integrations.transformers import plugin
+from moe.tables.lookup import table_paths, tables_from, user_folders
+from moe.tables.table import write_atomically
 from tuner.errors import TunerError
 from tuner.job import Job
 from tuner.serve import report

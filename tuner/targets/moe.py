@@ -11,12 +11,9 @@ from typing import Any
 
 import triton
 
-from moe import experts as passes
-from moe.tiles.candidates import hint_variants
-from moe.tiles.cost import predict_us
-from moe.tiles.lookup import FOLDER_VARIABLE, forget, tables_from, tiles_for, user_folders
-from moe.tiles.ranking import Family, best, default_tiles, families
-from moe.tiles.table import (
+from moe.kernels import passes
+from moe.tables.lookup import FOLDER_VARIABLE, forget, tables_from, tiles_for, user_folders
+from moe.tables.table import (
     Entry,
     Provenance,
     Table,
@@ -25,6 +22,9 @@ from moe.tiles.table import (
     read_table,
     table_name,
 )
+from moe.tiles.candidates import hint_variants
+from moe.tiles.cost import predict_us
+from moe.tiles.ranking import RankedTiles, best, default_tiles, families
 from moe.tiles.tile import Tile
 from tuner.backward import backward_error, bind_backward
 from tuner.errors import TunerError
@@ -148,7 +148,7 @@ class MoeTarget(Target):
         routing = routing_identity(job.routing, job.shape) if job.device else "uniform"
         return Provenance(job.source, job.gpu.name, triton.__version__, kernel_revision(), routing)
 
-    def _shortlists(self, cell: Cell) -> list[Family]:
+    def _shortlists(self, cell: Cell) -> list[RankedTiles]:
         """The families cut down to `max_trials` tiles a GEMM in all, the default's among them."""
         default, job = self.default(cell), self.job
         found = families(job.shape, cell.tokens, job.gpu, cell.pass_name)
@@ -180,7 +180,7 @@ def resolve(target: Target, cell: Cell, choice: Choice) -> tuple[Target, Choice]
         return MoeTarget(job), TileSet(tiles_for(job.shape, cell.tokens, job.gpu))
 
 
-def _diagonal(family: Family) -> Iterator[TileSet]:
+def _diagonal(family: RankedTiles) -> Iterator[TileSet]:
     """All GEMMs' best tiles, then their second best, and so on."""
     for rank in range(max(map(len, family.values()))):
         yield TileSet({name: tiles[min(rank, len(tiles) - 1)] for name, tiles in family.items()})

@@ -9,12 +9,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-from moe.tiles import server_files
+from moe.tables import server_files
+from moe.tables.server_files import ServerFile
+from moe.tables.server_names import DTYPES, Server
+from moe.tables.table import locked, write_atomically
 from moe.tiles.ranking import BATCH_SIZES
-from moe.tiles.server_files import ServerFile
-from moe.tiles.server_names import DTYPES, Server
 from moe.tiles.shape import Shape
-from moe.tiles.table import locked, write_atomically
 from tuner.errors import TunerError
 from tuner.job import Job
 from tuner.replay import read_trials

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from moe.formats.registry import FORMATS
+from moe.tables.server_names import DTYPES, SERVERS
 from moe.tiles.gpu import Gpu
-from moe.tiles.server_names import DTYPES, SERVERS
 from moe.tiles.shape import FORWARD, Shape
 from moe.tiles.tile import Tile
 from tuner.targets.server_kernel import ServerTile, settings

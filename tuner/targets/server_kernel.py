@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from moe.formats.weight import QuantizedWeight, as_projection
-from moe.tiles.server_files import OPTION_KEYS, TILE_KEYS, tile_of
-from moe.tiles.server_names import Server
+from moe.tables.server_files import OPTION_KEYS, TILE_KEYS, tile_of
+from moe.tables.server_names import Server
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile
 from tuner.errors import TunerError

@@ -10,8 +10,8 @@ import torch
 import triton
 
 from moe.formats.weight import QuantizedWeight
-from moe.tiles.server_files import version_folder
-from moe.tiles.server_names import DTYPES, SGLANG, with_shared_expert
+from moe.tables.server_files import version_folder
+from moe.tables.server_names import DTYPES, SGLANG, with_shared_expert
 from moe.tiles.shape import Shape
 from tuner.errors import TunerError
 from tuner.targets.server import ServerTarget
@@ -82,12 +82,12 @@ class SglangTarget(ServerTarget):
 
         A fused shared expert gets a gate of 0: that is the same work, and the reference's output.
         """
-        (ids, gates), local = call.routing, self.job.shape.num_experts
+        (ids, topk_weights), local = call.routing, self.job.shape.num_experts
         ids = ids.where(ids < local, -1)
         if self.fused:
             ids = torch.nn.functional.pad(ids, (0, 1), value=local)
-            gates = torch.nn.functional.pad(gates, (0, 1))
-        return call.x, ids, gates
+            topk_weights = torch.nn.functional.pad(topk_weights, (0, 1))
+        return call.x, ids, topk_weights
 
     def path(self) -> Path:
         version = self.options.triton_version or triton.__version__

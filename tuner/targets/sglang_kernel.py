@@ -10,9 +10,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from moe.kernels.launch import cdiv
+from moe.runtime.launch import cdiv
+from moe.tables.server_names import DTYPES, SGLANG
 from moe.tiles.gpu import Gpu
-from moe.tiles.server_names import DTYPES, SGLANG
 from tuner.targets.server_kernel import (
     Biases,
     ServerTile,
@@ -77,14 +77,14 @@ class SglangExperts:
                 **_ACTIVATIONS[activation],
             )
 
-    def __call__(self, x: Tensor, ids: Tensor, gates: Tensor, tile: ServerTile) -> Tensor:
+    def __call__(self, x: Tensor, ids: Tensor, topk_weights: Tensor, tile: ServerTile) -> Tensor:
         """[T, H] -> [T, H]. An id of -1 is another rank's expert."""
         weights, package = self.weights, self.sglang.package
         with package.override_config(tile.to_json()):
             return package.fused_experts(
                 x.clone(),
                 *weights.values,
-                (gates, ids, None),
+                (topk_weights, ids, None),
                 self._config,
                 *weights.biases,
                 w1_scale=weights.scales[0],
@@ -119,7 +119,9 @@ class SglangExperts:
                 per_channel_quant=format == "fp8_channel",
             )
 
-    def compile(self, x: Tensor, ids: Tensor, gates: Tensor, tile: ServerTile, gpu: Gpu) -> None:
+    def compile(
+        self, x: Tensor, ids: Tensor, topk_weights: Tensor, tile: ServerTile, gpu: Gpu
+    ) -> None:
         """Launch both GEMMs on meta tensors, as on `gpu`, without touching any device."""
 
         def by_group(x: Tensor, depth: int) -> Any:
@@ -136,10 +138,12 @@ class SglangExperts:
         }
         hidden = x.new_empty(ids.numel(), self.weights.shape.intermediate_size)
         with entry_points(SGLANG), patch.multiple(self.sglang.kernels, **stand_ins):
-            self._launch(0, x, ids, gates, tile)
-            self._launch(1, hidden, ids, gates, tile)
+            self._launch(0, x, ids, topk_weights, tile)
+            self._launch(1, hidden, ids, topk_weights, tile)
 
-    def _launch(self, gemm: int, x: Tensor, ids: Tensor, gates: Tensor, tile: ServerTile) -> None:
+    def _launch(
+        self, gemm: int, x: Tensor, ids: Tensor, topk_weights: Tensor, tile: ServerTile
+    ) -> None:
         weights, (tokens, top_k) = self.weights, ids.shape
         values, block, entry = weights.values[gemm], weights.blocks[gemm], tile.to_json()
         if block and weights.shape.format == "fp8":
@@ -156,7 +160,7 @@ class SglangExperts:
             None,
             weights.scales[gemm],
             None,
-            gates,
+            topk_weights,
             ids,
             order,
             ids.new_empty(cdiv(rows, tile.block_m)),

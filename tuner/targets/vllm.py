@@ -5,7 +5,7 @@ from typing import Any
 
 import triton
 
-from moe.tiles.server_names import DTYPES, VLLM
+from moe.tables.server_names import DTYPES, VLLM
 from tuner.targets.server import ServerTarget
 from tuner.targets.server_kernel import ServerTile
 from tuner.targets.vllm_kernel import VllmExperts, entry_of

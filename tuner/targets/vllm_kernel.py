@@ -12,9 +12,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from moe.tables.server_files import TILE_KEYS
+from moe.tables.server_names import DTYPES, VLLM
 from moe.tiles.gpu import Gpu
-from moe.tiles.server_files import TILE_KEYS
-from moe.tiles.server_names import DTYPES, VLLM
 from moe.tiles.tile import Tile
 from tuner.targets.server_kernel import (
     Biases,
@@ -79,11 +79,13 @@ class VllmExperts:
                 "quant_config": self._quant_config(),
             }
 
-    def __call__(self, x: Tensor, ids: Tensor, gates: Tensor, tile: Tile | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, ids: Tensor, topk_weights: Tensor, tile: Tile | None = None
+    ) -> Tensor:
         """[T, H] -> [T, H], with `tile` or else vLLM's own choice. `ids` count over all ranks."""
         with self._forced(tile):
             return self.vllm.kernels.fused_experts(
-                x, *self.weights.values, gates, ids, **self._options
+                x, *self.weights.values, topk_weights, ids, **self._options
             )
 
     def file_name(self) -> str:
@@ -113,7 +115,7 @@ class VllmExperts:
             entry, False, tokens * top_k, 0, 0, 0, 0, top_k, entry["BLOCK_SIZE_M"]
         )
 
-    def compile(self, x: Tensor, ids: Tensor, gates: Tensor, tile: Tile, gpu: Gpu) -> None:
+    def compile(self, x: Tensor, ids: Tensor, topk_weights: Tensor, tile: Tile, gpu: Gpu) -> None:
         """Launch a call's Triton kernels on meta tensors, as on `gpu`, and nothing else.
 
         vLLM's own launch code runs, so the binaries are the very ones that a real call needs.
@@ -139,7 +141,7 @@ class VllmExperts:
             patch.object(self.weights, "values", values),
             patch.dict(self._options, quant_config=self._quant_config()),  # with `gpu`'s fp8 type
         ):
-            self(x, ids, gates, tile)
+            self(x, ids, topk_weights, tile)
 
     @contextmanager
     def _forced(self, tile: Tile | None) -> Iterator[None]:

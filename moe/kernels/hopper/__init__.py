@@ -7,7 +7,8 @@ import importlib
 from typing import Any
 
 import triton
-from triton.errors import TritonError
+
+from moe.runtime.compile import is_build_failure
 
 
 class HopperUnavailableError(RuntimeError):
@@ -17,10 +18,14 @@ class HopperUnavailableError(RuntimeError):
 
 
 def run(launcher: str, *args: Any) -> None:
-    """Call one of `launchers`, turning any failure to build its kernel into one error."""
+    """Call one of `launchers`, turning a failure to build its kernel into one error."""
     try:
-        getattr(importlib.import_module("moe.kernels.hopper.launchers"), launcher)(*args)
-    except (ImportError, AttributeError, TypeError, RuntimeError, TritonError) as error:
-        if "CUDA" in str(error):  # The kernel was built, and the device failed.
-            raise
+        launchers = importlib.import_module("moe.kernels.hopper.launchers")
+    except (ImportError, AttributeError) as error:  # Gluon has moved a name.
         raise HopperUnavailableError(error) from error
+    try:
+        getattr(launchers, launcher)(*args)
+    except Exception as error:
+        if is_build_failure(error):
+            raise HopperUnavailableError(error) from error
+        raise

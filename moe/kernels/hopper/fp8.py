@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from moe.formats.operands import Matrix, Rows
+from moe.formats.device.operands import Matrix, Rows
 from moe.kernels.hopper.compat import copy_async
 from moe.kernels.hopper.pipeline import (
     Ring,
@@ -53,13 +53,21 @@ def copy_scales(
     k: gl.tensor,
 ) -> None:
     """Start copying the scales at depth `k`. The weights' halves begin at `left` and `right`."""
-    across = (w.depth + a.group - 1) // a.group
-    down = (w.parts * w.columns + w.block_rows - 1) // w.block_rows
-    copy_async(scales.rows.index(stage), a.scales + (sources * across + k // a.group), sources >= 0)
-    first = w.scales + (expert * down * across + k // a.group) + gl.arange(0, 1, line_layout(4))
-    copy_async(scales.left.index(stage), first + left // w.block_rows * across)
-    right = gl.minimum(right // w.block_rows, down - 1)  # The right half may lie past the end.
-    copy_async(scales.right.index(stage), first + right * across)
+    column_blocks = (w.depth + a.group - 1) // a.group
+    row_blocks = (w.parts * w.columns + w.block_rows - 1) // w.block_rows
+    copy_async(
+        scales.rows.index(stage), a.scales + (sources * column_blocks + k // a.group), sources >= 0
+    )
+    first = (
+        w.scales
+        + (expert * row_blocks * column_blocks + k // a.group)
+        + gl.arange(0, 1, line_layout(4))
+    )
+    copy_async(scales.left.index(stage), first + left // w.block_rows * column_blocks)
+    right = gl.minimum(
+        right // w.block_rows, row_blocks - 1
+    )  # The right half may lie past the end.
+    copy_async(scales.right.index(stage), first + right * column_blocks)
 
 
 @gluon.jit

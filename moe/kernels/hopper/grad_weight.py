@@ -13,7 +13,7 @@ from moe.kernels.hopper import pipeline
 from moe.kernels.hopper.compat import copy_async
 from moe.kernels.hopper.descriptors import load_rows, store_rows
 from moe.kernels.hopper.pipeline import Ring
-from moe.kernels.launch import await_inputs
+from moe.kernels.overlap import await_inputs
 from moe.kernels.schedule import split_tile
 
 
@@ -43,13 +43,15 @@ def _produce(
     hidden_size = problem.height if problem.tokens_first else problem.width
     gathered = ring.a if problem.tokens_first else ring.b
     loaded = ring.b if problem.tokens_first else ring.a
-    down = (problem.height + TILE.block_m - 1) // TILE.block_m
-    across = (problem.width + TILE.block_n - 1) // TILE.block_n
+    row_blocks = (problem.height + TILE.block_m - 1) // TILE.block_m
+    column_blocks = (problem.width + TILE.block_n - 1) // TILE.block_n
     lanes = gl.arange(0, TILE.block_k, gl.SliceLayout(1, GATHER))
     tile, step = gl.program_id(0), 0
-    while tile < problem.experts * down * across:
-        expert = tile // (down * across)
-        row, column = split_tile(tile % (down * across), down, across, group_m)
+    while tile < problem.experts * row_blocks * column_blocks:
+        expert = tile // (row_blocks * column_blocks)
+        row, column = split_tile(
+            tile % (row_blocks * column_blocks), row_blocks, column_blocks, group_m
+        )
         row, column = row * TILE.block_m, column * TILE.block_n
         channels = gl.arange(0, CHANNELS, gl.SliceLayout(0, GATHER))[None, :]
         channels += row if problem.tokens_first else column
@@ -72,7 +74,7 @@ def _produce(
             async_copy.mbarrier_arrive(arrived, increment_count=False)
             pairs = upcoming
             step += 1
-        tile = pipeline.next_tile(problem.queue, problem.experts * down * across)
+        tile = pipeline.next_tile(problem.queue, problem.experts * row_blocks * column_blocks)
     pipeline.post_end(ring, step, True)
 
 

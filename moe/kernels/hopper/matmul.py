@@ -6,14 +6,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from moe.formats.operands import Matrix, Rows
+from moe.formats.device.operands import Matrix, Rows
 from moe.kernels.grouped import add_bias
 from moe.kernels.hopper import pipeline
 from moe.kernels.hopper.compat import copy_async, tma_load
 from moe.kernels.hopper.descriptors import store_rows
 from moe.kernels.hopper.fp8 import Scales, allocate_scales, copy_scales, multiply_scaled
 from moe.kernels.hopper.pipeline import Ring
-from moe.kernels.launch import await_inputs
+from moe.kernels.overlap import await_inputs
 from moe.kernels.prefetch import prefetch_sorted
 from moe.kernels.quantize import to_fp8
 from moe.kernels.schedule import Schedule, split_tile
@@ -64,10 +64,10 @@ def _produce(
     TMA_ROWS: gl.constexpr = TILE.block_n + (0 if a_descriptor is None else TILE.block_m)
     WIDTH: gl.constexpr = TILE.block_n // w.parts
     HALF: gl.constexpr = TILE.block_n // 2
-    down, across = gl.load(schedule.blocks), (w.columns + WIDTH - 1) // WIDTH
+    row_blocks, column_blocks = gl.load(schedule.blocks), (w.columns + WIDTH - 1) // WIDTH
     tile, step = gl.program_id(0), 0
-    while tile < down * across:
-        index, column = split_tile(tile, down, across, group_m)
+    while tile < row_blocks * column_blocks:
+        index, column = split_tile(tile, row_blocks, column_blocks, group_m)
         entry = schedule.blocks + 4 * (1 + index)
         expert, first, end = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
         column *= WIDTH
@@ -100,7 +100,7 @@ def _produce(
             if COPIES:
                 async_copy.mbarrier_arrive(arrived, increment_count=False)
             step += 1
-        tile = pipeline.next_tile(schedule.blocks + 1, down * across)
+        tile = pipeline.next_tile(schedule.blocks + 1, row_blocks * column_blocks)
     pipeline.post_end(ring, step, COPIES)
 
 

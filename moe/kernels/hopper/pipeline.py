@@ -39,8 +39,8 @@ def mma_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
 @gluon.constexpr_function
 def gather_layout(row_bytes: int, bits: int) -> gl.BlockedLayout:
     """16 bytes a thread, and at most 128 of one row a warp, so that a thread holds few rows."""
-    across = min(row_bytes, 128) // 16
-    return gl.BlockedLayout([1, 128 // bits], [32 // across, across], [4, 1], [1, 0])
+    column_blocks = min(row_bytes, 128) // 16
+    return gl.BlockedLayout([1, 128 // bits], [32 // column_blocks, column_blocks], [4, 1], [1, 0])
 
 
 @gluon.constexpr_function

@@ -1,0 +1,1 @@
+"""What a split over ranks needs."""

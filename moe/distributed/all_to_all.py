@@ -1,0 +1,68 @@
+"""Expert parallelism where each rank has its own tokens, which travel to their experts and back.
+
+A token goes once to each rank that holds any of its experts, and comes back summed over them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe.distributed.groups import Group
+
+
+def visit_experts(
+    experts: Callable[[Tensor, Tensor, Tensor], Tensor],
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    group: Group,
+    experts_per_rank: int,
+) -> Tensor:
+    """[T, H] -> [T, H]. The host waits once, to learn how many rows travel."""
+    owners = (ids // experts_per_rank).sort(1).values
+    repeated = owners == F.pad(owners, (1, 0), value=-1)[:, :-1]
+    destinations = owners.masked_fill(repeated, group.size).flatten()
+    counts = (destinations == torch.arange(group.size, device=x.device)[:, None]).sum(1)
+    one_each = [1] * group.size
+    sent, received = torch.stack([counts, group.exchange(counts, one_each, one_each)]).tolist()
+    for count in (*sent, *received):
+        torch._check(count >= 0)
+    order = destinations.argsort(stable=True)
+    tokens = order[torch.arange(sum(sent), device=x.device)] // ids.shape[1]
+    rows = order.argsort().clamp(max=sum(sent)).view_as(ids)
+    arrived = [
+        group.exchange(_Spread.apply(tensor, tokens, rows), sent, received)
+        for tensor in (x, ids, weights)
+    ]
+    return _Collect.apply(group.exchange(experts(*arrived), received, sent), tokens, rows)
+
+
+def _collect(travelled: Tensor, rows: Tensor) -> Tensor:
+    """Sum each token's `rows` [T, k]; one past the last stands for none."""
+    return F.pad(travelled, (0, 0, 0, 1))[rows].sum(1, dtype=travelled.dtype)
+
+
+# Each of these two is the other's gradient. Autograd's own would add with atomics, in any order.
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return tensor[tokens]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return _collect(grad, *ctx.saved_tensors), None, None
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, travelled: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens)
+        return _collect(travelled, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        return grad[ctx.saved_tensors[0]], None, None

@@ -1,0 +1,128 @@
+"""Where a rank's tensor lies in the whole one, told in a way that torch's checkpoints follow.
+
+A DTensor cannot say it: under tensor parallelism a rank holds two separate runs of `gate_up`'s
+rows, one from each half.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Cut(NamedTuple):
+    """Slice `rank` of `ranks` along `dim`, from each of the `parts` that make it up."""
+
+    dim: int
+    rank: int
+    ranks: int
+    parts: int = 1
+
+
+Cuts = tuple[Cut, ...]
+
+
+def whole_shape(shape: tuple[int, ...], cuts: Cuts) -> torch.Size:
+    ranks = {cut.dim: cut.ranks for cut in cuts}
+    return torch.Size(length * ranks.get(dim, 1) for dim, length in enumerate(shape))
+
+
+def pieces(tensor: Any, cuts: Cuts) -> Iterator[tuple[torch.Size, Tensor]]:
+    """Views of all that this process holds of `tensor`, each with its offset in the whole."""
+    held, origin = tensor.detach(), (0,) * tensor.dim()
+    if hasattr(held, "to_local"):  # FSDP has split it further.
+        held, origin = held.to_local(), held.__create_chunk_list__()[0].offsets
+    by_dim = {cut.dim: cut for cut in cuts}
+    runs = [
+        _runs(by_dim.get(dim, Cut(dim, 0, 1)), length, origin[dim], held.shape[dim])
+        for dim, length in enumerate(tensor.shape)
+    ]
+    for box in itertools.product(*runs):
+        yield torch.Size(offset for offset, _ in box), held[tuple(run for _, run in box)]
+
+
+def _runs(cut: Cut, length: int, first: int, count: int) -> Iterator[tuple[int, slice]]:
+    """Of a rank's `length` indices, `count` from `first` are held: where do they lie?"""
+    width = length // cut.parts
+    for part in range(cut.parts):
+        start, stop = max(part * width, first), min((part + 1) * width, first + count)
+        if start < stop:
+            offset = (part * cut.ranks + cut.rank) * width + start - part * width
+            yield offset, slice(start - first, stop - first)
+
+
+class Shard(Tensor):
+    """A state dict's entry for a split tensor. It has the whole shape, and holds `local`."""
+
+    local: Tensor
+    cuts: Cuts
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, local: Tensor, cuts: Cuts) -> "Shard":
+        shape = whole_shape(local.shape, cuts)
+        shard = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        shard.local, shard.cuts = local, cuts
+        return shard
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"Shard({list(self.local.shape)} of {list(self.shape)}, {self.dtype}, {self.device})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _rebuild, (self.local, [tuple(cut) for cut in self.cuts])
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Only what checkpoints do to their tensors: make, move and fill copies."""
+        aten, (shard, *rest) = torch.ops.aten, args
+        copies = (aten.detach, aten.clone, aten._to_copy, aten.empty_like, aten.zeros_like)
+        if op.overloadpacket in copies:
+            return Shard(op(shard.local, *rest, **kwargs or {}), shard.cuts)
+        if op is aten.new_empty.default and rest[0] in ([], list(shard.shape)):  # for async_save
+            return Shard(op(shard.local, shard.local.shape, **kwargs or {}), shard.cuts)
+        if op is aten.copy_.default and isinstance(shard, Shard):
+            shard.local.copy_(unwrap(rest[0], shard.cuts, "the source"))
+            return shard
+        raise TypeError(f"{op} was given one rank's part of a split tensor: use its `.local`")
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint import ChunkStorageMetadata
+
+        return [ChunkStorageMetadata(at, view.shape) for at, view in pieces(self.local, self.cuts)]
+
+    def __create_write_items__(self, name: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+        return [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, TensorProperties(self.dtype), self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return dict(pieces(self.local, self.cuts))[index.offset]
+
+
+def _rebuild(local: Tensor, cuts: list[tuple[int, int, int, int]]) -> Shard:
+    return Shard(local, tuple(Cut(*cut) for cut in cuts))
+
+
+def unwrap(value: Any, cuts: Cuts, name: str) -> Any:
+    """The tensor in a `Shard`, which must be this rank's; anything else as it is."""
+    if not isinstance(value, Shard):
+        return value
+    if value.cuts != cuts:
+        raise ValueError(
+            f"{name} is another rank's part, {value.cuts}, and this one's is {cuts}: use "
+            "torch.distributed.checkpoint to change the split"
+        )
+    return value.local
+
+
+_rebuild.__module__ = "moe.shards"  # the path that saved files name
+torch.serialization.add_safe_globals([_rebuild])

@@ -1,0 +1,1 @@
+"""What the formats' device functions share."""

@@ -1,0 +1,196 @@
+"""A GEMM's operands as kernels see them, and the pieces that formats build their steps from.
+
+A format supplies these device functions:
+
+    load(w, expert, rows, present, k, TILE) -> unscaled values [len(rows), TILE.block_k]
+    step(acc, a, w, block, k, TILE) -> acc plus the product over depth k .. k + TILE.block_k
+    widen(stored, zeros, w, DTYPE) -> a quantised format's unscaled values, exact in a 16-bit DTYPE
+
+`acc` is [block_m, block_n], or its transpose under `TILE.swap`.
+
+Device code passes these tuples on and never assigns one: Triton 3.6 would turn its constants into
+tensors. No field may be called `values` or `type`, which Triton's tuples use themselves.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+_ONE = tl.constexpr(1)
+
+
+class Rows(NamedTuple):
+    """Contiguous activations [rows, depth]; if fp8, with `scales` [rows, depth / group]."""
+
+    data: Any
+    scales: Any = None
+    group: Any = None  # constant
+
+
+class Matrix(NamedTuple):
+    """Weights [E, parts * columns, depth], with any strides."""
+
+    data: Any
+    scales: Any
+    bias: Any
+    stride_expert: Any
+    stride_row: Any
+    stride_depth: Any
+    columns: Any
+    depth: Any
+    # The rest are constants.
+    parts: Any  # 2: a tile takes half its rows from the gate part and half from the up part
+    transposed: Any  # stored as [E, depth, columns]
+    block_rows: Any  # under one scale
+    block_depth: Any  # 0: the whole row
+    even_columns: Any  # the tile divides `columns`, so that no mask is needed
+    even_depth: Any
+    load: Any
+    step: Any
+    # Only a step that widens sets these, and the last three are constants.
+    widen: Any = None
+    zeros: Any = None  # laid out as the scales
+    stored_depth: Any = None  # elements a row; `depth / packing` would hide what divides it
+    groups: Any = None  # scales across a row
+    packing: Any = _ONE  # weights in an element of `data`
+    fnuz: Any = None  # fp8 is AMD's variant; `data` holds bytes where the GPU lacks the type
+    ptx: Any = None  # on NVIDIA's GPUs, how many 8-bit weights a thread holds in a row; else 0
+
+
+class Block(NamedTuple):
+    """The piece of the output that a program is working on."""
+
+    a_descriptor: Any  # Triton 3.6 cannot launch with a descriptor inside a tuple, so these two
+    w_descriptor: Any  # reach the kernel apart from `a` and `w`.
+    expert: Any
+    first_row: Any
+    rows: Any  # of the output
+    sources: Any  # rows of `a`
+    present: Any  # which rows exist
+    column: Any  # the first
+
+
+@triton.jit
+def weight_rows(w: Matrix, column: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The weight rows behind the output columns from `column` on, and which of them exist."""
+    WIDTH: tl.constexpr = TILE.block_n // w.parts
+    lanes = tl.arange(0, TILE.block_n)
+    if w.parts == 1:
+        columns = column + lanes
+        rows = columns
+    else:
+        columns = column + lanes % WIDTH
+        rows = lanes // WIDTH * w.columns + columns
+    if w.even_columns:
+        present = tl.full([TILE.block_n], True, tl.int1)
+    else:
+        present = columns < w.columns
+    return rows, present
+
+
+@triton.jit
+def load_values(
+    w: Matrix,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    present: tl.tensor,
+    k: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The stored elements [len(rows), block_k / w.packing]: `load` for plain formats."""
+    depths = tl.arange(0, TILE.block_k // w.packing)[None, :]
+    mask = present[:, None]
+    if not w.even_depth:
+        mask = mask & (depths < (w.depth if w.packing == 1 else w.stored_depth) - k // w.packing)
+    first = w.data + expert.to(tl.int64) * w.stride_expert
+    first += rows[:, None].to(tl.int64) * w.stride_row + depths.to(tl.int64) * w.stride_depth
+    return tl.load(
+        first + tl.cast(k // w.packing, tl.int64) * w.stride_depth,
+        mask,
+        0.0,
+        cache_modifier=TILE.cache_modifier,
+        eviction_policy=TILE.eviction_policy,
+    )
+
+
+@triton.jit
+def scale_value(stored: tl.tensor) -> tl.tensor:
+    """A scale in fp32. One stored as a byte is an fp32 exponent."""
+    if stored.dtype.is_int():
+        value = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        value = stored.to(tl.float32)
+    return value
+
+
+@triton.jit
+def load_scales(
+    w: Matrix, expert: tl.tensor, rows: tl.tensor, depths: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """The scale of the weight at each (row, depth); the arguments broadcast."""
+    row_blocks = (w.parts * w.columns + w.block_rows - 1) // w.block_rows
+    if w.block_depth == 0:
+        pointers = w.scales + (expert.to(tl.int64) * row_blocks + rows // w.block_rows)
+    else:
+        column_blocks = (w.depth + w.block_depth - 1) // w.block_depth
+        first = w.scales + (expert.to(tl.int64) * row_blocks + rows // w.block_rows) * column_blocks
+        pointers = first + depths // w.block_depth
+    return scale_value(tl.load(pointers, mask, 0.0))
+
+
+@triton.jit
+def load_weights(w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """The block's stored weights [block_n, block_k / w.packing]."""
+    DEPTH: tl.constexpr = TILE.block_k // w.packing
+    if block.w_descriptor is None:
+        rows, present = weight_rows(w, block.column, TILE)
+        values = load_values(w, block.expert, rows, present, k, TILE)
+    elif w.transposed:
+        values = block.w_descriptor.load([block.expert, k // w.packing, block.column])
+        values = values.reshape(DEPTH, TILE.block_n).T
+    else:
+        values = block.w_descriptor.load([block.expert * w.parts, block.column, k // w.packing])
+        values = values.reshape(TILE.block_n, DEPTH)
+    return values
+
+
+@triton.jit
+def load_activations(
+    a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """The block's activations [block_m, block_k]. Rows that do not exist hold anything."""
+    if block.a_descriptor is None:
+        depths = tl.arange(0, TILE.block_k)[None, :]
+        mask = block.present[:, None]
+        if not w.even_depth:
+            mask = mask & (depths < w.depth - k)
+        first = a.data + block.sources[:, None].to(tl.int64) * w.depth + depths
+        values = tl.load(first + k, mask, 0.0)
+    else:
+        values = block.a_descriptor.load([block.first_row, k])
+    return values
+
+
+@triton.jit
+def product(
+    activations: tl.tensor, weights: tl.tensor, acc: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """`acc` plus the two tiles' product. "ieee" keeps fp32 operands from being cut to tf32."""
+    PRECISION: tl.constexpr = "ieee" if weights.dtype == tl.float32 else None
+    if TILE.swap:
+        acc = tl.dot(weights, activations.T, acc, input_precision=PRECISION)
+    else:
+        acc = tl.dot(activations, weights.T, acc, input_precision=PRECISION)
+    return acc
+
+
+@triton.jit
+def per_row(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """One value for each of the block's rows, shaped to broadcast against `acc`."""
+    return tl.expand_dims(values, 0 if TILE.swap else 1)
+
+
+@triton.jit
+def per_column(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(values, 1 if TILE.swap else 0)

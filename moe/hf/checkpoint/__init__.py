@@ -1,0 +1,1 @@
+"""One layer's weights, from a checkpoint."""

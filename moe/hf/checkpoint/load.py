@@ -1,0 +1,151 @@
+"""One layer of a checkpoint as a `MoELayer`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from moe.formats.weight import QuantizedWeight
+from moe.hf.checkpoint import decoders
+from moe.hf.checkpoint.layouts import Expert, Layout, find_block, find_layout
+from moe.hf.checkpoint.schemes import choose_decoder
+from moe.hf.checkpoint.tensors import Checkpoint
+from moe.hf.checkpoint.weights import Reader, stack
+from moe.hf.config.fields import Fields
+from moe.hf.config.keywords import read_config
+from moe.hf.source import Source, read_json
+from moe.nn.layer import MoELayer
+
+_Layer = TypeVar("_Layer", bound=MoELayer)
+
+
+def from_pretrained(
+    cls: type[_Layer],
+    source: str | os.PathLike[str],
+    layer: int | None,
+    *,
+    revision: str | None = None,
+    prefix: str | None = None,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | None = None,
+    **overrides: Any,
+) -> _Layer:
+    """The MoE block of decoder layer `layer`, in eval mode.
+
+    Args:
+        cls: The class to build.
+        source: A folder or a hub id.
+        layer: The decoder layer's index. Dense layers count.
+        revision: The hub's branch, tag or commit.
+        prefix: The block's name in the checkpoint, if it is not a usual one.
+        device: Where the weights go.
+        dtype: Of the unquantised weights; by default the checkpoint's.
+        **overrides: Other keywords of `MoELayer`.
+    """
+    if layer is None:
+        raise ValueError(f"a checkpoint has many layers: pass one of {source}'s, as in layer=3")
+    files = Source.of(source, revision)
+    config = files.config()
+    fields, keywords = Fields(config, layer), read_config(config, layer, **overrides)
+    checkpoint = Checkpoint(files)
+    prefix = prefix.rstrip(".") + "." if prefix else find_block(checkpoint.files, layer)
+    quantization = _quantization(fields, checkpoint)
+    if quantization:  # Refuse before any weight is read.
+        choose_decoder(quantization, f"{prefix}experts.0.down_proj")
+    layout = find_layout(checkpoint, prefix, keywords, overrides)
+    dtype = dtype or _stored_dtype(checkpoint, layout, fields)
+    built = cls(**keywords, device="meta", dtype=dtype)
+    sizes = built.hidden_size, built.intermediate_size, built.split.tp_rank, built.split.tp_size
+    reader = Reader(
+        checkpoint, quantization, *sizes, fields.family.interleaved, keywords["expert_bias"]
+    )
+    device = torch.get_default_device() if device is None else torch.device(device)
+    state = _read_whole(built, checkpoint, layout, device)
+    state |= _read_routed(built, reader, layout.experts, device, dtype)
+    if layout.shared:
+        width = keywords["shared_intermediate_size"]
+        reader = replace(reader, intermediate_size=width, biased=False)
+        state |= _read_shared(reader, layout.shared, device, dtype)
+    built.load_state_dict(built.state_dict(keep_vars=True) | state, assign=True)
+    return built.eval()
+
+
+def _quantization(fields: Fields, checkpoint: Checkpoint) -> Mapping[str, Any] | None:
+    settings = fields.values.get("quantization_config") or fields.values.get("compression_config")
+    if settings and "expert_dtype" in fields.values:
+        return {**settings, "expert_dtype": fields.values["expert_dtype"]}
+    if not settings and any(name.endswith("weight_scale") for name in checkpoint.files):
+        path = checkpoint.source.find("hf_quant_config.json")
+        return {"quant_method": "modelopt", **read_json(path)} if path else None
+    return settings or None
+
+
+def _stored_dtype(checkpoint: Checkpoint, layout: Layout, fields: Fields) -> torch.dtype:
+    down = layout.experts[0][-1]
+    if "weight" in down.parts and checkpoint.dtype(down.parts["weight"]) in decoders.FLOATS:
+        return checkpoint.dtype(down.parts["weight"])
+    # Quantised experts take 16-bit activations.
+    named = fields.values.get("dtype") or fields.values.get("torch_dtype")
+    return torch.float16 if named == "float16" else torch.bfloat16
+
+
+def _read_whole(
+    built: MoELayer, checkpoint: Checkpoint, layout: Layout, device: torch.device
+) -> dict[str, Tensor]:
+    state, empty = {}, built.state_dict(keep_vars=True)
+    for key, name in layout.parameters.items():
+        stored = checkpoint.read(name)
+        if stored.shape != empty[key].shape or stored.dtype not in decoders.FLOATS:
+            raise ValueError(
+                f"{name} is {stored.dtype} {list(stored.shape)}, but the config implies floats "
+                f"{list(empty[key].shape)}: check config.json and the overrides"
+            )
+        # Rounding a router that was trained in fp32 would change which experts it picks.
+        wide = key == "router.weight" and built.router.logits_dtype == stored.dtype == torch.float32
+        state[key] = stored.to(device, stored.dtype if wide else empty[key].dtype, copy=True)
+    return state
+
+
+def _read_routed(
+    built: MoELayer, reader: Reader, experts: list[Expert], device: torch.device, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Install this rank's weights, and return its biases."""
+    count = built.experts.count
+    own = experts[built.split.ep_rank * count :][:count]
+    found: dict[str, Any] = stack(map(reader.read, own), count, device, dtype)
+    gate_up, down = found.pop("gate_up"), found.pop("down")
+    if len(found) != (expected := 0 if built.experts.down_bias is None else 2):
+        raise ValueError(
+            f"the checkpoint's experts have {' and '.join(found) or 'no bias'}, unlike its "
+            f"config: pass expert_bias={not expected}"
+        )
+
+    def with_input_scale(weight: Any, matrices: slice) -> Any:
+        if not isinstance(weight, QuantizedWeight):
+            return weight
+        scale = reader.input_scale(matrix for expert in experts for matrix in expert[matrices])
+        return weight if scale is None else replace(weight, input_scale=scale.to(device))
+
+    built.experts.set_weights(
+        with_input_scale(gate_up, slice(-1)), with_input_scale(down, slice(-1, None))
+    )
+    return {f"experts.{name}": bias for name, bias in found.items()}
+
+
+def _read_shared(
+    reader: Reader, expert: Expert, device: torch.device, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """The shared experts run as dense matrices, so quantised ones are widened."""
+    found = stack([reader.read(expert)], 1, device, dtype)
+    if len(found) > 2:
+        raise ValueError(
+            f"{expert[-1].name} has a bias, which MoELayer's shared experts lack: pass "
+            "shared_intermediate_size=0 and run them apart"
+        )
+    return {
+        f"shared.{name}": (weight if isinstance(weight, Tensor) else weight.dequantize(dtype))[0]
+        for name, weight in found.items()
+    }

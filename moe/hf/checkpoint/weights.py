@@ -1,0 +1,199 @@
+"""Reads experts' matrices, cuts this rank's part out of each, and stacks them as the layer does."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe.formats.weight import QuantizedWeight, as_projection, shard
+from moe.hf.checkpoint import decoders
+from moe.hf.checkpoint.layouts import Expert, Matrix
+from moe.hf.checkpoint.schemes import choose_decoder
+from moe.hf.checkpoint.tensors import Checkpoint
+
+Weight = Tensor | QuantizedWeight
+Projections = dict[str, Weight]  # gate_up and down, and their biases if there are any
+
+
+@dataclass(frozen=True)
+class Reader:
+    checkpoint: Checkpoint
+    quantization: Mapping[str, Any] | None
+    hidden_size: int
+    intermediate_size: int  # before it is split
+    tp_rank: int
+    tp_size: int
+    interleaved: bool  # rows alternate gate, up
+    biased: bool
+
+    def read(self, expert: Expert) -> Projections:
+        """This rank's part of one expert, with E = 1."""
+        weights: dict[str, Weight] = {}
+        biases: dict[str, Weight] = {}
+        for matrix in expert:
+            weight, bias = self._decode(matrix)
+            for index, run in enumerate(matrix.holds):
+                weights[run] = self._cut(weight, matrix, index)
+                if bias is not None:
+                    biases[run] = bias if run == "down" else self._cut(bias, matrix, index)
+        found = {}
+        for ending, runs in (("", weights), ("_bias", biases)):
+            if first := [runs[run] for run in ("gate", "up") if run in runs]:
+                found[f"gate_up{ending}"] = _join(first)
+            if "down" in runs:
+                found[f"down{ending}"] = runs["down"]
+        return found
+
+    def input_scale(self, matrices: Iterable[Matrix]) -> Tensor | None:
+        """The largest static scale: the kernels quantise a token once, for all of its experts."""
+        matrices = list(matrices)
+        decoder = self.quantization and choose_decoder(self.quantization, matrices[0].name)
+        if decoder != decoders.Fp8Tensor(static=True):
+            return None
+        if lacking := [matrix.name for matrix in matrices if "input_scale" not in matrix.parts]:
+            raise ValueError(
+                f"{lacking[0]} has no input_scale, which static fp8 needs: if the checkpoint is "
+                'dynamic, set activation_scheme to "dynamic" in its config'
+            )
+        names = {matrix.parts["input_scale"] for matrix in matrices}
+        return torch.stack([self.checkpoint.read(name).float().max() for name in names]).max()[None]
+
+    def _decode(self, matrix: Matrix) -> tuple[Weight, Tensor | None]:
+        rows, depth = self.intermediate_size * len(matrix.holds), self.hidden_size
+        if matrix.holds == ("down",):
+            rows, depth = depth, rows
+        parts = {part: name for part, name in matrix.parts.items() if part != "input_scale"}
+        tensors = {part: self._tensor(name, matrix) for part, name in parts.items()}
+        stored = decoders.Stored(matrix.name, rows, depth, tensors)
+        bias = stored.take("bias", decoders.FLOATS, 1, rows) if "bias" in tensors else None
+        if bias is not None and not self.biased and not bias.any():
+            bias = None  # AutoGPTQ gives every matrix a bias of zeros.
+        # Quantisers skip some matrices, whatever their config's list of exceptions says.
+        skipped = tensors.keys() == {"weight"} and tensors["weight"].dtype in decoders.FLOATS
+        if skipped:
+            return decoders.plain(stored), bias
+        if self.quantization is None:
+            raise ValueError(
+                f"{matrix.name} is quantised (it has {', '.join(tensors)}), but the config has no "
+                "quantization_config to say how: use the config.json that came with it"
+            )
+        weight = choose_decoder(self.quantization, matrix.name)(stored)
+        if tensors:
+            raise ValueError(
+                f"{matrix.name} has {', '.join(tensors)}, which its quantization_config does not "
+                "account for: check that config.json belongs to these weights"
+            )
+        return weight, bias
+
+    def _tensor(self, name: str, matrix: Matrix) -> Tensor:
+        if matrix.expert is None or math.prod(self.checkpoint.shape(name)) == 1:
+            return self.checkpoint.read(name)
+        tensor = self.checkpoint.read(name, matrix.expert)
+        return tensor.T if matrix.transposed and tensor.dim() == 2 else tensor
+
+    def _cut(self, weight: Weight, matrix: Matrix, run: int) -> Weight:
+        """This rank's part of one of the matrix's runs of rows."""
+        rank, ranks, runs = self.tp_rank, self.tp_size, len(matrix.holds)
+        if matrix.holds == ("down",):
+            return _shard(weight, 2, rank, ranks)
+        if not (self.interleaved and runs == 2):
+            return _shard(weight, 1, run * ranks + rank, runs * ranks)
+        weight = _shard(weight, 1, rank, ranks)
+        if any(t.shape[1] not in (1, weight.shape[1]) for t in _tensors(weight).values()):
+            raise ValueError(
+                f"{matrix.name} alternates gate and up rows under block scales, which is not "
+                "supported: use a checkpoint with scales per row"
+            )
+        return _map([weight], lambda found: found[0][:, min(run, found[0].shape[1] - 1) :: 2])
+
+
+def stack(
+    experts: Iterable[Projections], count: int, device: torch.device, dtype: torch.dtype
+) -> Projections:
+    """Copy the experts to `device` one at a time, so that the host never holds the layer."""
+
+    def allocate(weight: Weight) -> Weight:
+        cast = dtype if isinstance(weight, Tensor) else None
+        return _map(
+            [weight], lambda t: t[0].new_empty(count, *t[0].shape[1:], dtype=cast, device=device)
+        )
+
+    stacked: Projections = {}
+    for index, expert in enumerate(experts):
+        stacked = stacked or {name: allocate(weight) for name, weight in expert.items()}
+        _check_alike([stacked, expert], lambda weights: {n: _kind(w) for n, w in weights.items()})
+        for name, weight in expert.items():
+            for field, tensor in _tensors(weight).items():
+                _tensors(stacked[name])[field][index] = tensor[0]
+    return {name: _without_idle_zeros(weight) for name, weight in stacked.items()}
+
+
+def _join(runs: Sequence[Weight]) -> Weight:
+    """Gate rows, then up rows."""
+    _check_alike(runs, _kind)
+    if len(runs) == 1:
+        return runs[0]
+    return _map([_on_whole_blocks(run) for run in runs], lambda found: torch.cat(found, 1))
+
+
+def _on_whole_blocks(weight: Weight) -> Weight:
+    """Where the last block of rows is partial, repeat the scales onto a finer one that is not."""
+    if isinstance(weight, Tensor):
+        return weight
+    rows, block = weight.shape[1], as_projection(weight).block[0]
+    if block == 0 or rows % block == 0:
+        return weight
+    finer = math.gcd(rows, block)
+    scales = weight.scales.repeat_interleave(block // finer, 1)
+    return replace(weight, scales=scales[:, : rows // finer])
+
+
+def _without_idle_zeros(weight: Weight) -> Weight:
+    """Symmetric GPTQ stores zero points of 8, which the kernels need not load."""
+    if (
+        isinstance(weight, QuantizedWeight)
+        and weight.zeros is not None
+        and (weight.zeros == 8).all()
+    ):
+        return replace(weight, zeros=None)
+    return weight
+
+
+def _shard(weight: Weight, dim: int, rank: int, ranks: int) -> Weight:
+    if ranks == 1:
+        return weight
+    if isinstance(weight, Tensor):
+        return shard(weight, dim, rank, ranks)
+    return weight.shard(dim, rank, ranks)
+
+
+def _tensors(weight: Weight) -> dict[str, Tensor]:
+    return {"values": weight} if isinstance(weight, Tensor) else weight.tensors()
+
+
+def _map(weights: Sequence[Weight], function: Callable[[list[Tensor]], Tensor]) -> Weight:
+    """A weight of the same format, whose every tensor is a function of the like ones."""
+    first = weights[0]
+    tensors = {name: function([_tensors(w)[name] for w in weights]) for name in _tensors(first)}
+    if isinstance(first, Tensor):
+        return tensors["values"]
+    return QuantizedWeight(format=first.format, **tensors)
+
+
+def _kind(weight: Weight) -> str:
+    if isinstance(weight, Tensor):
+        return "unquantised"
+    tensors = (f"{name} {t.dtype} {list(t.shape[1:])}" for name, t in weight.tensors().items())
+    return f"{weight.format} ({', '.join(tensors)})"
+
+
+def _check_alike(items: Sequence[Any], describe: Callable[[Any], object]) -> None:
+    first, last = describe(items[0]), describe(items[-1])
+    if first != last:
+        raise ValueError(
+            f"the layer's experts mix {first} and {last}, which is not supported: use a checkpoint "
+            "that quantises all of them alike"
+        )

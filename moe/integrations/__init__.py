@@ -1,0 +1,1 @@
+"""Thin adapters. Each imports its host only when it is used."""

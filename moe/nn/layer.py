@@ -1,0 +1,244 @@
+"""`MoELayer`: a router, its experts and the shared ones, on one device or many."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from moe.activations import get_activation
+from moe.distributed.all_to_all import visit_experts
+from moe.distributed.groups import Group, make_split
+from moe.distributed.split_module import check_count
+from moe.formats.registry import PLAIN
+from moe.inputs import Rule
+from moe.nn.routed_experts import RoutedExperts
+from moe.nn.router import Choice, Router, RouterStats
+from moe.nn.shared_experts import SharedExperts
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+class MoELayer(nn.Module):
+    """A Mixture-of-Experts feed-forward layer: [..., H] -> [..., H].
+
+    Args:
+        hidden_size: H.
+        intermediate_size: I, of one routed expert.
+        num_experts: E. Like the other sizes it is the whole layer's, however that is split.
+        top_k: How many experts each token visits.
+        activation: "swiglu", "geglu", "relu2" (not gated) or "swiglu_clamped".
+        scoring: "softmax" over all experts, or "sigmoid".
+        renormalize: Divide a token's k weights by their sum.
+        routed_scaling_factor: Then multiply them by this.
+        num_groups: Cut the experts into this many consecutive groups...
+        top_groups: ...and let a token pick only from its best ones.
+        selection_bias: Add an fp32 buffer to the scores when picking, but not when weighing.
+        router_bias: Add a parameter to the logits.
+        router_dtype: The logits' dtype, if not the layer's.
+        router_jitter: In training, multiply the input by uniform noise within 1 ± this.
+        expert_bias: Give both of an expert's projections a bias.
+        weight_on_input: Weigh the experts' inputs, and not their outputs.
+        shared_intermediate_size: The shared experts' width, all together; 0 for none.
+        shared_gate: Multiply their output by a learnt sigmoid gate.
+        keep_stats: Leave each call's `RouterStats` in `stats`.
+        tp_group: The ranks that split I.
+        ep_group: The ranks that split E.
+        mesh: Instead of those two, a mesh with a dimension named "tp", "ep" or both.
+        ep_mode: "all_reduce" if the ranks of `ep_group` see the same tokens; "all_to_all" if each
+            has its own.
+    """
+
+    _version = 1  # of the state dict
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        activation: str = "swiglu",
+        *,
+        scoring: str = "softmax",
+        renormalize: bool = True,
+        routed_scaling_factor: float = 1.0,
+        num_groups: int = 1,
+        top_groups: int = 1,
+        selection_bias: bool = False,
+        router_bias: bool = False,
+        router_dtype: torch.dtype | None = None,
+        router_jitter: float = 0.0,
+        expert_bias: bool = False,
+        weight_on_input: bool = False,
+        shared_intermediate_size: int = 0,
+        shared_gate: bool = False,
+        keep_stats: bool = False,
+        tp_group: "ProcessGroup | DeviceMesh | None" = None,
+        ep_group: "ProcessGroup | DeviceMesh | None" = None,
+        mesh: "DeviceMesh | None" = None,
+        ep_mode: str = "all_reduce",
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_count("hidden_size", hidden_size)
+        check_count("intermediate_size", intermediate_size)
+        check_count("num_experts", num_experts)
+        check_count("shared_intermediate_size", shared_intermediate_size, 0)
+        if shared_gate and not shared_intermediate_size:
+            raise ValueError("shared_gate=True has nothing to gate: pass shared_intermediate_size")
+        if not 0 <= router_jitter < 1:
+            raise ValueError(f"router_jitter={router_jitter!r}: use at least 0 and less than 1")
+        if (dtype := dtype or torch.get_default_dtype()) not in PLAIN:
+            raise ValueError(
+                f"dtype={dtype!r}: use torch.bfloat16, float16 or float32, then call quantize() "
+                "for a narrower format"
+            )
+        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.num_experts, self.top_k, self.activation = num_experts, top_k, activation
+        self.router_jitter = router_jitter or 0  # torch.compile would make 0.0 symbolic.
+        self.keep_stats = keep_stats
+        self.stats: RouterStats | None = None
+        self.split = make_split(tp_group, ep_group, mesh, ep_mode)
+        function = get_activation(activation)
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.router = Router(
+            (num_experts, hidden_size),
+            Rule(top_k, scoring, bool(renormalize), routed_scaling_factor, num_groups, top_groups),
+            self.split,
+            bias=router_bias,
+            selection_bias=selection_bias,
+            logits_dtype=router_dtype,
+            **factory,
+        )
+        self.experts = RoutedExperts(
+            (num_experts, hidden_size, intermediate_size),
+            function,
+            self.split,
+            bias=expert_bias,
+            weight_on_input=weight_on_input,
+            **factory,
+        )
+        self.shared: SharedExperts | None = None
+        if width := shared_intermediate_size:
+            self.shared = SharedExperts(
+                hidden_size, width, function, self.split, gate=shared_gate, **factory
+            )
+
+    @classmethod
+    def from_config(cls, config: Any, **overrides: Any) -> "MoELayer":
+        """A layer with random weights, from a Hugging Face config: dict, object, file or folder."""
+        from moe.hf.config.keywords import from_config
+
+        return from_config(cls, config, **overrides)
+
+    @classmethod
+    def from_pretrained(cls, source: Any, layer: int | None = None, **overrides: Any) -> "MoELayer":
+        """One layer of a safetensors checkpoint, from a folder or a hub id."""
+        from moe.hf.checkpoint.load import from_pretrained
+
+        return from_pretrained(cls, source, layer, **overrides)
+
+    def forward(self, x: Tensor, *, return_stats: bool = False) -> Any:
+        """The output; with `return_stats`, the output and this call's `RouterStats`."""
+        router = self.router
+        self._check_input(x, router.weight)
+        rows = x if x.dim() == 2 else x.reshape(-1, self.hidden_size)
+        if self.training and self.router_jitter:
+            noise = torch.empty_like(rows).uniform_(1 - self.router_jitter, 1 + self.router_jitter)
+            rows = rows * self.split.agree(noise)
+        choice = router(rows)
+        stats = router.stats(choice) if return_stats or self.keep_stats else None
+        if self.keep_stats:
+            self._keep(stats)
+        out = self._mix(rows, choice)
+        out = out if x.dim() == 2 else out.view(x.shape)
+        return (out, stats) if return_stats else out
+
+    def quantize(self, format: str, **options: Any) -> "MoELayer":
+        """Quantise the routed experts in place, with `moe.quantize`'s formats and options."""
+        self.experts.quantize(format, **options)
+        return self
+
+    def warmup(self, max_tokens: int | None = None, training: bool = False) -> "MoELayer":
+        """Compile every kernel that a call may need. Under autocast, call it under autocast.
+
+        Args:
+            max_tokens: The most tokens that a call will bring; None for any number.
+            training: Also compile the kernels of the backward pass.
+        """
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens)
+            max_tokens *= self.split.token_group.size
+        weight = self.experts.down
+        if weight.is_meta:
+            raise ValueError("the layer is on the meta device: give it weights before warmup()")
+        if weight.is_cuda:
+            dtype = (self.router.weight if self.experts.format else weight).dtype
+            if torch.is_autocast_enabled("cuda"):
+                dtype = torch.get_autocast_dtype("cuda")
+            self.experts.compile_kernels(dtype, self.top_k, training, max_tokens)
+            with torch.no_grad():
+                self.router(weight.new_zeros(1, self.hidden_size, dtype=dtype))
+        return self
+
+    def update_selection_bias(
+        self, rate: float = 1e-3, group: "ProcessGroup | DeviceMesh | None" = None
+    ) -> None:
+        """Move each expert's selection bias by `rate` towards an even load, as DeepSeek-V3 does.
+
+        The load is that of all training passes since the last update, on all ranks of the
+        data-parallel `group`.
+        """
+        self.router.update_selection_bias(rate, Group.of(group, "group"))
+
+    def reset_parameters(self) -> None:
+        for part in (self.router, self.experts, self.shared):
+            if part is not None:
+                part.reset_parameters()
+
+    def _mix(self, x: Tensor, choice: Choice) -> Tensor:
+        tp, ep, experts, shared = self.split.tp, self.split.ep, self.experts, self.shared
+        x, weights = tp.share(x), tp.share(choice.weights)
+        if self.split.token_group.size > 1:
+            out = visit_experts(experts, x, choice.ids, weights, ep, experts.count)
+        else:
+            out = ep.sum(experts(ep.share(x), choice.ids, ep.share(weights)))
+        return tp.sum(out if shared is None else out + shared(x))
+
+    def _keep(self, stats: RouterStats | None) -> None:
+        """A pass that checkpointing repeats is not kept: that would hold on to its activations."""
+        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+            self.stats = stats
+        elif stats and self.stats and stats.z_loss.requires_grad > self.stats.z_loss.requires_grad:
+            raise RuntimeError(
+                "layer.stats had no gradient, since reentrant checkpointing runs the layer under "
+                "no_grad: pass use_reentrant=False, or use return_stats in place of keep_stats"
+            )
+
+    def _check_input(self, x: Tensor, weight: Tensor) -> None:
+        if not isinstance(x, Tensor):
+            raise ValueError(f"x is a {type(x).__name__}: pass a tensor [..., {self.hidden_size}]")
+        if x.dim() == 0 or x.shape[-1] != self.hidden_size:
+            raise ValueError(f"x has shape {list(x.shape)}: expected [..., {self.hidden_size}]")
+        if x.device != weight.device:
+            raise ValueError(f"x is on {x.device} and the layer on {weight.device}: move one")
+        if x.dtype != weight.dtype:
+            autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+            if x.dtype not in PLAIN or not (autocast or self.router.logits_dtype):
+                raise ValueError(
+                    f"x has dtype {x.dtype} and the layer {weight.dtype}: cast one of them, or "
+                    "use torch.autocast"
+                )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"stats": None}  # An autograd graph cannot be copied.
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        if (version := metadata.get("version", 1)) > self._version:
+            raise ValueError(
+                f"the state dict has version {version}, and this release reads up to "
+                f"{self._version}: upgrade moe"
+            )
+        super()._load_from_state_dict(state, prefix, metadata, *rest)

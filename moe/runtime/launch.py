@@ -1,0 +1,87 @@
+"""Starting a kernel, and what its arguments must look like."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import fields
+from functools import cache
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from moe.tiles.gpu import Gpu
+from moe.tiles.tile import Tile
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+_instead: ContextVar[Callable[..., None] | None] = ContextVar("instead", default=None)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: Any) -> None:
+    """Run `kernel`, whose last parameter is `OVERLAP`.
+
+    It must call `await_inputs` in every program, before it writes anything or reads what the
+    previous kernel wrote.
+    """
+    options["enable_fp_fusion"] = True  # Triton 3.10 turns the default off.
+    if gpu.has_dependent_launch:
+        options["launch_pdl"] = True
+    (_instead.get() or run_now)(kernel, grid, options, *args, gpu.has_dependent_launch)
+
+
+def run_now(kernel: Any, grid: tuple[int, ...], options: dict[str, Any], *args: Any) -> None:
+    if INTERPRETED:
+        from moe.runtime.interpreter import exact_arithmetic
+
+        with exact_arithmetic():
+            kernel[grid](*args, **options)
+    else:
+        kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+def size(value: int) -> Any:
+    """A size or stride as a kernel argument.
+
+    Triton learns only whether an integer divides by 16. Those that do share one binary across
+    shapes; the others become constants, which keeps their loads as wide as they can be. The
+    parameter must not be annotated `int`, which would force 32 bits and undo the constant.
+    """
+    return value if value % 16 == 0 else tl.constexpr(value)
+
+
+@cache
+def constants(tile: Tile) -> Any:
+    """A tile as a kernel's `TILE` argument. Tiles that differ only at launch share one binary."""
+    return tile if INTERPRETED else _Constants(tile.compiled)
+
+
+class _Constants:
+    """Triton 3.6 accepts an attribute in a shape only if it is already a constant."""
+
+    def __init__(self, tile: Tile) -> None:
+        self._key = str(tile)
+        for field in fields(tile):
+            setattr(self, field.name, tl.constexpr(getattr(tile, field.name)))
+
+    def __repr__(self) -> str:
+        return self._key
+
+
+def cdiv(a: int, b: int) -> int:
+    """`triton.cdiv` without its microsecond of dispatch."""
+    return -(-a // b)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+@contextmanager
+def diverted(instead: Callable[..., None]) -> Iterator[None]:
+    """Meanwhile, this thread's launches call `instead(kernel, grid, options, *args)`."""
+    token = _instead.set(instead)
+    try:
+        yield
+    finally:
+        _instead.reset(token)

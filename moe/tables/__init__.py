@@ -1,0 +1,1 @@
+"""Tuned files: their formats, and the look-up."""

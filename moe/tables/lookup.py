@@ -1,0 +1,211 @@
+"""The tiles for a call: from a tuned table if one covers it, else from the cost model."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import triton
+
+from moe.formats.registry import FORMATS
+from moe.tables import server_files
+from moe.tables.table import read_table, table_name
+from moe.tiles.gpu import INTERPRETER, Gpu
+from moe.tiles.limits import pass_refusal
+from moe.tiles.ranking import BUCKETS, default_tiles
+from moe.tiles.shape import Shape
+from moe.tiles.tile import Tiles
+
+FOLDER_VARIABLE = "MOE_TUNED_CONFIG_FOLDER"
+SHIPPED = Path(__file__).parent / "shipped"
+_REACH = 3  # Between two distant entries, each serves counts up to this factor from its own.
+
+_log = logging.getLogger("moe")
+
+
+class _Places(NamedTuple):
+    folders: tuple[Path, ...]
+    shipped: bool
+
+
+class _Source(NamedTuple):
+    path: Path
+    entries: dict[str, dict[int, Tiles]]  # by pass and token count; all can run there
+    predicted: bool  # none of them was measured
+
+
+_Where = _Places | str | None  # set by `tables_from`, or the variable's value
+_chosen: list[_Places] = []
+
+
+def tiles_for(
+    shape: Shape,
+    tokens: int,
+    gpu: Gpu,
+    pass_name: str = "forward",
+    without: frozenset[str] = frozenset(),
+) -> Tiles:
+    """Tiles that can run the call and use none of the kernels named in `without`."""
+    return _tiles_for(_where(), shape, tokens, gpu, pass_name, without)
+
+
+def tuned_tiles(shape: Shape, tokens: int, gpu: Gpu, pass_name: str = "forward") -> Tiles | None:
+    """A table's tiles for the call, or None if no table covers it."""
+    return _from_tables(_sources(_where(), shape, gpu), shape, tokens, gpu, pass_name, frozenset())
+
+
+def table_paths(shape: Shape, gpu: Gpu) -> list[Path]:
+    """The files that are in use for this shape, in the order that they are asked."""
+    return [source.path for source in _sources(_where(), shape, gpu)]
+
+
+def token_counts(shape: Shape, gpu: Gpu) -> list[int]:
+    """Token counts that between them reach every result of `tiles_for`."""
+    counts = {*BUCKETS, -(-(2**31) // shape.hidden_size)}
+    for source in _sources(_where(), shape, gpu):
+        for size in (size for entries in source.entries.values() for size in entries):
+            # The entry itself, and the two places below it where a run of defaults can end.
+            counts |= {size, size - 1, (size - 1) // _REACH}
+    return sorted(counts - {0})
+
+
+def user_folders() -> list[Path]:
+    """The folder that the environment names, if it names one."""
+    return [Path(folder).expanduser()] if (folder := os.environ.get(FOLDER_VARIABLE)) else []
+
+
+@contextmanager
+def tables_from(folders: Iterable[Path | str], shipped: bool = True) -> Iterator[None]:
+    """Meanwhile, the whole process looks in `folders` in place of the user's folder."""
+    _chosen.append(_Places(tuple(map(Path, folders)), shipped))
+    forget()
+    try:
+        yield
+    finally:
+        _chosen.pop()
+
+
+def forget() -> None:
+    """Read the files again. A CUDA graph keeps the tiles that it was captured with."""
+    for cached in (_tiles_for, _sources, _read_folder):
+        cached.cache_clear()
+
+
+def tuner_command(shape: Shape) -> str:
+    """The command that writes this shape's table."""
+    words = [
+        f"model.hidden_size={shape.hidden_size}",
+        f"model.intermediate_size={shape.intermediate_size}",
+        f"model.num_experts={shape.total_experts}",
+        f"model.top_k={shape.top_k}",
+    ]
+    words += [] if shape.gated else ["model.activation=relu2"]
+    ranks, rest = divmod(shape.total_experts, shape.num_experts)
+    words += [f"local_experts={shape.num_experts}"] if rest else [f"ep={ranks}"] * (ranks > 1)
+    words.append(f"dtype={shape.format}")
+    usual = FORMATS[shape.format].block or (0, 0)
+    for name, block in (("up", shape.up_block), ("down", shape.down_block)):
+        words += ["'dtype.{}_block=[{},{}]'".format(name, *block)] if block != usual else []
+    return " ".join(["python -m tuner", *words])
+
+
+def _where() -> _Where:
+    return _chosen[-1] if _chosen else os.environ.get(FOLDER_VARIABLE)
+
+
+@lru_cache(maxsize=65536)
+def _tiles_for(
+    where: _Where, shape: Shape, tokens: int, gpu: Gpu, pass_name: str, without: frozenset[str]
+) -> Tiles:
+    tuned = _from_tables(_sources(where, shape, gpu), shape, tokens, gpu, pass_name, without)
+    return tuned or default_tiles(shape, tokens, gpu, pass_name, without)
+
+
+def _from_tables(
+    sources: Iterable[_Source],
+    shape: Shape,
+    tokens: int,
+    gpu: Gpu,
+    pass_name: str,
+    without: frozenset[str],
+) -> Tiles | None:
+    for source in sources:
+        entries = source.entries.get(pass_name, {})
+        below = max((size for size in entries if size <= tokens), default=None)
+        above = min((size for size in entries if size >= tokens), default=None)
+        if below is None or above is None:
+            continue
+        for distance, size in sorted([(above / tokens, above), (tokens / below, below)]):
+            tiles = entries[size]
+            wanted = distance <= _REACH and not any(t.kernel in without for t in tiles.values())
+            if wanted and not pass_refusal(tiles, shape, tokens, gpu):
+                return tiles
+    return None
+
+
+@cache
+def _sources(where: _Where, shape: Shape, gpu: Gpu) -> tuple[_Source, ...]:
+    if not shape.standard_layout:  # Tables are tuned on the standard one.
+        return ()
+    if not isinstance(where, _Places):
+        where = _Places(tuple(user_folders()), shipped=True)
+        if where.folders and not where.folders[0].is_dir():
+            warnings.warn(f"{FOLDER_VARIABLE}={where.folders[0]} is not a folder", stacklevel=2)
+    folders = (*where.folders, *[SHIPPED] * where.shipped)
+    read = filter(None, (_read_folder(folder, shape, gpu) for folder in folders))
+    found = tuple(sorted(read, key=lambda source: source.predicted))
+    for source in found:
+        _log.info("Using the tuned tiles in %s", source.path)
+    if not found and not _chosen:
+        level = logging.INFO if gpu == INTERPRETER else logging.WARNING
+        message = "No tuned table for this MoE shape on %s; the cost model chooses. To tune: %s"
+        _log.log(level, message, gpu.name, tuner_command(shape))
+    return found
+
+
+@cache
+def _read_folder(folder: Path, shape: Shape, gpu: Gpu) -> _Source | None:
+    """Our table in the folder or, failing that, a server's file."""
+    path, entries, predicted = folder / table_name(shape, gpu), {}, False
+    if not path.is_file():  # Tiles that stay under a finer block's scales stay under these too.
+        path = folder / table_name(shape.as_shard(), gpu)
+    if path.is_file():
+        table = read_table(path)
+        entries = {key: entry.tiles for key, entry in table.items()}
+        predicted = all(entry.provenance.source == "predicted" for entry in table.values())
+        versions = {entry.provenance.triton for entry in table.values()} - {triton.__version__}
+        if versions and folder != SHIPPED:
+            warnings.warn(
+                f"{path} was tuned with Triton {', '.join(sorted(versions))}, and this is "
+                f"{triton.__version__}: it is used, but tuning again may find faster tiles",
+                stacklevel=2,
+            )
+    elif theirs := server_files.find(folder, shape, gpu):
+        path = theirs.path
+        entries = {(size, "forward"): theirs.tiles(shape, size) for size in theirs.entries if size}
+    return _Source(path, _runnable(path, entries, shape, gpu), predicted) if entries else None
+
+
+def _runnable(
+    path: Path, entries: dict[tuple[int, str], Tiles], shape: Shape, gpu: Gpu
+) -> dict[str, dict[int, Tiles]]:
+    """The entries, with the default in place of each that cannot run."""
+    runnable: dict[str, dict[int, Tiles]] = {}
+    refused = []
+    for (size, pass_name), tiles in entries.items():
+        if reason := pass_refusal(tiles, shape, size, gpu):
+            refused.append((size, reason))
+            tiles = default_tiles(shape, size, gpu, pass_name)
+        runnable.setdefault(pass_name, {})[size] = tiles
+    if refused:
+        sizes = ", ".join(str(size) for size, _ in refused)
+        warnings.warn(
+            f"{path} asks for tiles that cannot run at {sizes} tokens, so the default runs there. "
+            f"At {refused[0][0]}, {refused[0][1]}",
+            stacklevel=2,
+        )
+    return runnable

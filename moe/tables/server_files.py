@@ -1,0 +1,173 @@
+"""Reading the tuned files of vLLM and SGLang."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from moe.tables.server_names import NAME, SERVERS, SGLANG, Server, with_shared_expert
+from moe.tiles.gpu import Gpu
+from moe.tiles.shape import FORWARD, Shape
+from moe.tiles.tile import Tile, Tiles
+
+TILE_KEYS = (
+    "BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages"
+)  # fmt: skip
+# What else the servers accept in an entry: their own switches, and Triton's compiler options.
+OPTION_KEYS = (
+    "SPLIT_K", "USE_TMA", "num_ctas", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack",
+    "grf_mode",
+)  # fmt: skip
+
+Entry = Mapping[str, Any]  # the keyword arguments of one launch
+
+
+@dataclass(frozen=True)
+class ServerFile:
+    """A checked file. `down` is the second GEMM's file, if one lies beside it."""
+
+    path: Path
+    entries: Mapping[int, Entry]  # by token count, in the file's order
+    triton_version: str | None = None
+    down: "ServerFile | None" = None
+
+    def entry(self, tokens: int) -> Entry:
+        """The servers' rule: the nearest token count, and the earlier one on a tie."""
+        return self.entries[min(self.entries, key=lambda size: abs(size - tokens))]
+
+    def covers(self, tokens: int) -> bool:
+        """Whether a size within a factor of two was tuned, or sizes on both sides."""
+        return min(self.entries) <= 2 * tokens and tokens <= 2 * max(self.entries)
+
+    def tiles(self, shape: Shape, tokens: int) -> Tiles:
+        """The entry for `tokens` as tiles of our own kernels, on which it was never timed."""
+        up = self.entry(tokens)
+        down = self.down.entry(tokens) if self.down else up
+        entries = up, down if _has_tile(down) else up
+        return {
+            name: _adapted(tile_of(entry), name, shape)
+            for name, entry in zip(FORWARD, entries, strict=True)
+        }
+
+
+def tile_of(entry: Entry) -> Tile:
+    """An entry's blocks, group, warps and stages. Triton's defaults fill in the last two."""
+    if not isinstance(entry, Mapping):
+        raise ValueError(f"{entry!r} is no tile: expected an object with BLOCK_SIZE_M")
+    for key, value in entry.items():
+        if key not in TILE_KEYS + OPTION_KEYS:
+            raise ValueError(f"unknown key {key!r}: use {', '.join(TILE_KEYS + OPTION_KEYS)}")
+        if not isinstance(value, int | str):
+            raise ValueError(f"{key}={value!r}: expected a whole number")
+    return Tile.from_json({key: entry[key] for key in TILE_KEYS if key in entry})
+
+
+def read(path: Path | str) -> ServerFile:
+    """Load a file of either server. A ValueError names the file, and the key at fault."""
+    path = Path(path)
+    name = NAME.fullmatch(path.name)
+    if name and name["backend"]:
+        raise ValueError(f"{path} tunes the {name['backend']} back end, which has no Triton tiles")
+    body = _load(path)
+    version = body.pop("triton_version", None)
+    is_down = path.stem.endswith("_down")
+    entries: dict[int, Entry] = {}
+    for key, entry in body.items():
+        try:
+            if not key.strip().isdecimal():
+                raise ValueError('a key must be a token count, such as "64"')
+            if int(key) in entries:
+                raise ValueError("this token count appears twice: keep one")
+            if not is_down or _has_tile(entry):
+                tile_of(entry)
+        except ValueError as error:
+            raise ValueError(f"{path}, key {key!r}: {error}") from None
+        entries[int(key)] = entry
+    if not entries:
+        raise ValueError(f"{path} holds no entry: tune it again, or remove it")
+    beside = path.with_name(f"{path.stem}_down.json")
+    return ServerFile(path, entries, version, read(beside) if beside.is_file() else None)
+
+
+def find(folder: Path | str, shape: Shape, gpu: Gpu) -> ServerFile | None:
+    """The file that either server would take from a user's folder for these experts."""
+    shapes = [(server, shape) for server in SERVERS.values()]
+    shapes.append((SGLANG, with_shared_expert(shape)))
+    for server, experts in shapes:
+        if found := find_for(server, Path(folder), experts, gpu):
+            return found
+    return None
+
+
+def find_for(server: Server, folder: Path, shape: Shape, gpu: Gpu) -> ServerFile | None:
+    try:
+        name = server.file_name(shape, gpu.name)
+    except ValueError:  # The server cannot run these experts, so it has no file for them.
+        return None
+    paths = (place / name for place in (folder, *_version_folders(folder)))
+    return next((read(path) for path in paths if path.is_file()), None)
+
+
+def shipped(package: str, shape: Shape, gpu: Gpu) -> ServerFile | None:
+    """The file that comes with an installed server. The package is not imported."""
+    spec, server = find_spec(package), SERVERS[package]
+    if spec is None or spec.origin is None:
+        return None
+    return find_for(server, Path(spec.origin).parent / server.shipped_folder, shape, gpu)
+
+
+def version_folder(version: str = triton.__version__) -> Path:
+    """Where SGLang looks first, inside its folder."""
+    return Path("configs", "triton_" + version.replace(".", "_"))
+
+
+def _version_folders(folder: Path) -> Iterator[Path]:
+    """SGLang's order: the installed Triton's folder, then the newest first."""
+    yield folder / version_folder()
+    versions = {}
+    for place in folder.glob("configs/triton_*"):
+        with suppress(ValueError):
+            versions[tuple(map(int, place.name.split("_")[1:]))] = place
+    yield from (versions[version] for version in sorted(versions, reverse=True))
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        # Given bytes, json detects a byte order mark and UTF-16.
+        body = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ValueError(f"{path} holds a {type(body).__name__}: expected tiles by token count")
+    return body
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    body: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in body:
+            raise ValueError(f"key {key!r} appears twice: keep one")
+        body[key] = value
+    return body
+
+
+def _has_tile(entry: Entry) -> bool:
+    """vLLM's `_down` files mark the sizes that keep the main tile by a lone USE_TMA."""
+    return entry != {"USE_TMA": False}
+
+
+def _adapted(tile: Tile, name: str, shape: Shape) -> Tile:
+    depth = shape.scale_block(name)[1] if shape.format == "fp8" else 0
+    return replace(
+        tile,
+        block_m=max(tile.block_m, 16),
+        block_k=min(tile.block_k, depth or tile.block_k),  # One step stays under one scale.
+        swap=tile.block_m < 64 <= tile.block_n,
+    )

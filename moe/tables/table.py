@@ -1,0 +1,178 @@
+"""Table files: tuned tiles by token count, and where they came from."""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moe.tiles.gpu import Gpu
+from moe.tiles.shape import PASSES, Shape
+from moe.tiles.tile import Tile, Tiles
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Provenance:
+    source: str = "unknown"  # "measured" or "predicted"
+    device: str = "unknown"
+    triton: str = "unknown"
+    kernel_revision: str = "unknown"
+    routing: str = "unknown"
+
+
+class Entry(NamedTuple):
+    tiles: Tiles
+    provenance: Provenance
+
+
+Table = dict[tuple[int, str], Entry]  # by token count and pass
+
+
+def table_name(shape: Shape, gpu: Gpu) -> str:
+    """vLLM's name, then what that leaves out."""
+    device = re.sub(r"[\s/]+", "_", gpu.name)
+    parts = [f"E={shape.num_experts}", f"N={shape.intermediate_size}", f"device_name={device}"]
+    parts.append(f"dtype={shape.format}")
+    if any(shape.up_block):
+        parts.append("block_shape=[{},{}]".format(*shape.up_block))
+    if shape.down_block != shape.up_block:
+        parts.append("down_block_shape=[{},{}]".format(*shape.down_block))
+    parts += [f"H={shape.hidden_size}", f"top_k={shape.top_k}", f"gated={shape.gated}"]
+    if shape.total_experts != shape.num_experts:
+        parts.append(f"total_experts={shape.total_experts}")
+    return ",".join(parts) + ".json"
+
+
+@cache
+def kernel_revision() -> str:
+    """A digest of the code that a measured time depends on."""
+    root, digest = Path(__file__).parent.parent, hashlib.sha256()
+    paths = [*root.glob("kernels/**/*.py"), *root.glob("formats/**/*.py")]
+    for path in sorted([*paths, root / "activations.py"]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def read_table(path: Path) -> Table:
+    try:
+        return _parse(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path}: {error}; mend the file, or remove it and tune again") from error
+
+
+def merge_table(path: Path, new: Table, provenance: Provenance) -> None:
+    """Add entries to a file that other processes may be adding to.
+
+    A measured entry gives way only to another measured one.
+    """
+    with locked(path):
+        table = read_table(path) if path.exists() else {}
+        for key, entry in new.items():
+            protected = key in table and table[key].provenance.source == "measured"
+            if entry.provenance.source == "measured" or not protected:
+                table[key] = entry
+        write_atomically(path, _format(table, provenance))
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other processes from changing the files in `path`'s folder, which is made if missing."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (path.parent / ".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader finds the old text or the new, whenever this process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.getpid()}-{os.urandom(4).hex()}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _format(table: Table, provenance: Provenance) -> str:
+    """One tile a line. Entries from other runs list how their provenance differs."""
+    configs: dict[int, list[str]] = {}
+    exceptions: dict[int, dict[str, Any]] = {}
+    head = asdict(provenance)
+    for tokens, pass_name in sorted(table, key=lambda key: (key[0], key[1] != "forward")):
+        tiles, origin = table[tokens, pass_name]
+        lines = [f'      "{name}": {json.dumps(tile.to_json())}' for name, tile in tiles.items()]
+        configs.setdefault(tokens, []).extend(lines)
+        if differs := {key: value for key, value in asdict(origin).items() if value != head[key]}:
+            exceptions.setdefault(tokens, {})[pass_name] = differs
+    top = {"format_version": FORMAT_VERSION, **head}
+    top |= {"exceptions": exceptions} if exceptions else {}
+    body = ",\n".join(
+        f'    "{tokens}": {{\n' + ",\n".join(lines) + "\n    }" for tokens, lines in configs.items()
+    )
+    opening = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in top.items())
+    return f'{{\n{opening}  "configs": {{\n{body}\n  }}\n}}\n'
+
+
+def _parse(body: Any) -> Table:
+    version = _object(body, "the file").get("format_version")
+    if version != FORMAT_VERSION:
+        raise ValueError(f"format_version is {version!r}, and this release reads {FORMAT_VERSION}")
+    common, table = _provenance(Provenance(), body), {}
+    exceptions = _object(body.get("exceptions", {}), "exceptions")
+    for key, config in _object(body.get("configs"), "configs").items():
+        if not key.strip().isdecimal() or int(key) < 1:
+            raise ValueError(f"configs has the key {key!r}, which is no token count")
+        differences = _object(exceptions.get(key, {}), f"exceptions.{key}")
+        for pass_name, tiles in _passes(config, f"configs.{key}").items():
+            own = _object(differences.get(pass_name, {}), f"exceptions.{key}.{pass_name}")
+            table[int(key), pass_name] = Entry(tiles, _provenance(common, own))
+    return table
+
+
+def _passes(config: Any, where: str) -> dict[str, Tiles]:
+    known, tiles = [name for names in PASSES.values() for name in names], {}
+    for name, entry in _object(config, where).items():
+        if name not in known:
+            raise ValueError(f"{where} has the key {name!r}, which is none of {', '.join(known)}")
+        try:
+            tiles[name] = Tile.from_json(entry)
+        except ValueError as error:
+            raise ValueError(f"{where}.{name}: {error}") from error
+    found: dict[str, Tiles] = {}
+    for pass_name, names in PASSES.items():
+        missing = [name for name in names if name not in tiles]
+        if not missing:
+            found[pass_name] = {name: tiles[name] for name in names}
+        elif len(missing) < len(names):
+            raise ValueError(f"{where} lacks {missing[0]!r}")
+    return found
+
+
+def _provenance(base: Provenance, given: Mapping[str, Any]) -> Provenance:
+    names = [field.name for field in fields(Provenance)]
+    return replace(base, **{name: str(given[name]) for name in names if name in given})
+
+
+def _object(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{where} is {json.dumps(value)[:40]}, where an object belongs")
+    return value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"the key {repeated[0]!r} comes twice")
+    return dict(pairs)

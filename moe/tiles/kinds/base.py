@@ -1,0 +1,104 @@
+"""What the rest of the library needs to know about a kind of GEMM kernel."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, NamedTuple
+
+from moe.tiles.counts import expected_blocks, multiplies_fp8, operand_bytes
+from moe.tiles.gpu import Gpu
+from moe.tiles.shape import FORWARD, Shape
+
+if TYPE_CHECKING:
+    from moe.tiles.tile import Tile
+
+BARRIER_BYTES = 1024
+_LEAST_FP8_DEPTH = 32  # of the matrix instruction
+_REGISTERS, _THREADS, _PROGRAMS = 65536, 2048, 32  # the most on one multiprocessor
+
+
+class Tiling(NamedTuple):
+    tiles: float  # that have rows
+    idle: float  # programs that start and find nothing to do
+    steps: float  # of a tile's main loop
+    filled: float = 1  # the share of a tile's rows that is multiplied
+
+
+class KernelKind(ABC):
+    """Its methods take the GEMM's `name`, and judge a tile without compiling it."""
+
+    name: str
+    sorts = True  # It works on rows sorted by expert. Both GEMMs of a pass must agree.
+    combines = False  # Its down kernel also sums each token's rows.
+    matrix_units = True
+    warp_specialized = False  # One Gluon program on each multiprocessor draws tiles from a queue.
+
+    def refusal(self, name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> str | None:
+        """Why the tile cannot run the GEMM. These are the limits of the matrix units."""
+        least_rows = 8 if tile.swap and gpu.capability else 16
+        if min(tile.block_n, tile.block_k) < 16 or tile.block_m < least_rows:
+            return f"a matrix instruction needs a block of at least {least_rows} x 16 x 16"
+        if tile.tma and max(tile.block_m, tile.block_n, tile.block_k) > 256:
+            return "a descriptor's block is at most 256 long"
+        if name in FORWARD and multiplies_fp8(tile, shape):
+            depth = shape.scale_block(name)[1] or tile.block_k
+            if not gpu.has_fp8 and gpu.arch != "cpu":
+                return f"{gpu.name} has no fp8 units"
+            if not _LEAST_FP8_DEPTH <= tile.block_k <= depth:
+                return f"an fp8 step must be at least 32 deep and lie under one scale, {depth} deep"
+        if (needed := self.shared_memory(name, tile, shape, gpu)) > gpu.shared_memory:
+            return (
+                f"it needs {needed} bytes of shared memory, and {gpu.name} has {gpu.shared_memory}"
+            )
+        return None
+
+    @abstractmethod
+    def shared_memory(self, name: str, tile: Tile, shape: Shape, gpu: Gpu) -> int:
+        """An upper estimate of one program's shared memory, in bytes."""
+
+    @abstractmethod
+    def tiling(self, name: str, tile: Tile, shape: Shape, tokens: int) -> Tiling:
+        """How the GEMM is cut up, under even routing."""
+
+    def resident(self, name: str, tile: Tile, shape: Shape, gpu: Gpu) -> int:
+        """How many programs share a multiprocessor."""
+        threads = 32 * tile.num_warps
+        registers = min(self.registers(name, tile, shape) / threads + 48, 255)
+        return max(
+            1,
+            min(
+                (gpu.shared_memory + 1024) // (self.shared_memory(name, tile, shape, gpu) + 1024),
+                int(_REGISTERS / threads / registers),
+                _THREADS // threads,
+                tile.persistent or _PROGRAMS,
+            ),
+        )
+
+    def registers(self, name: str, tile: Tile, shape: Shape) -> float:
+        """That a program's data takes. A scaled format holds a partial sum beside the total."""
+        scaled = name in FORWARD and shape.scale_block(name)[1]
+        return tile.block_m * tile.block_n * (2 if scaled else 1)
+
+    def cost_class(self, tile: Tile) -> str:
+        """Tiles of one class share their constants in the cost model."""
+        return self.name
+
+
+def stage_bytes(name: str, tile: Tile, shape: Shape) -> float:
+    """Both operands of one step."""
+    activation, weight = operand_bytes(name, tile, shape)
+    return (tile.block_m * activation + tile.block_n * weight) * tile.block_k
+
+
+def columns_and_steps(name: str, tile: Tile, shape: Shape) -> tuple[int, int]:
+    """The column blocks of a row block, and the steps of each."""
+    gemm = shape.gemm(name)
+    return math.ceil(gemm.columns / tile.block_n), math.ceil(gemm.depth / tile.block_k)
+
+
+def gradient_tiling(height: int, width: int, tile: Tile, shape: Shape, tokens: int) -> Tiling:
+    """For a weight gradient whose `height` is cut by block_m."""
+    each = math.ceil(height / tile.block_m) * math.ceil(width / tile.block_n)
+    steps = max(expected_blocks(shape, tokens, tile.block_k) / shape.num_experts, 1)
+    return Tiling(shape.num_experts * each, 0, steps)

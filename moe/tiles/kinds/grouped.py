@@ -1,0 +1,64 @@
+"""The portable GEMM, on sorted rows or straight from the ids."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from moe.tiles.counts import expected_blocks, operand_bytes
+from moe.tiles.gpu import Gpu
+from moe.tiles.kinds.base import (
+    BARRIER_BYTES,
+    KernelKind,
+    Tiling,
+    columns_and_steps,
+    gradient_tiling,
+    stage_bytes,
+)
+from moe.tiles.shape import WEIGHT_GRADIENTS, Shape
+
+if TYPE_CHECKING:
+    from moe.tiles.tile import Tile
+
+DIRECT_PAIRS = 128  # The most (token, slot) pairs that the `direct` kernel scans for itself.
+
+
+class Grouped(KernelKind):
+    name = "grouped"
+
+    def shared_memory(self, name: str, tile: Tile, shape: Shape, gpu: Gpu) -> int:
+        activation, weight = operand_bytes(name, tile, shape)
+        # Asynchronous matrix instructions read one buffer more.
+        wide = tile.block_n if tile.swap else tile.block_m
+        asynchronous = gpu.capability in range(90, 120) and wide >= 64 and tile.num_warps >= 4
+        pipeline = stage_bytes(name, tile, shape) * max(tile.num_stages - (not asynchronous), 1)
+        if weight < activation:  # The widened weights may pass through shared memory.
+            pipeline += tile.block_n * tile.block_k * activation * (not tile.swap)
+        epilogue = tile.block_m * tile.block_n * 2
+        total = pipeline + epilogue if tile.flatten else max(pipeline, epilogue // 2)
+        return int(total) + BARRIER_BYTES * asynchronous
+
+    def tiling(self, name: str, tile: Tile, shape: Shape, tokens: int) -> Tiling:
+        if name in WEIGHT_GRADIENTS:  # block_m always cuts the hidden size.
+            gemm, hidden = shape.gemm(name), shape.hidden_size
+            return gradient_tiling(hidden, gemm.columns * gemm.depth // hidden, tile, shape, tokens)
+        columns, steps = columns_and_steps(name, tile, shape)
+        blocks, started = expected_blocks(shape, tokens, tile.block_m), float(tokens * shape.top_k)
+        if self.sorts:
+            started = min(started, shape.local_rows(tokens) / tile.block_m + shape.num_experts)
+        idle = max(started - blocks, 0) * columns * (not tile.persistent)
+        return Tiling(blocks * columns, idle, steps)
+
+    def cost_class(self, tile: Tile) -> str:
+        if tile.num_warps < 4:
+            return "synchronous"
+        return "swapped" if tile.swap and self.sorts else self.name
+
+
+class Direct(Grouped):
+    name = "direct"
+    sorts = False
+
+    def refusal(self, name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> str | None:
+        if tokens * shape.top_k > DIRECT_PAIRS:
+            return f"the direct kernel takes at most {DIRECT_PAIRS} (token, slot) pairs"
+        return super().refusal(name, tile, shape, tokens, gpu)

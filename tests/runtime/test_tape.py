@@ -1,0 +1,69 @@
+"""A replayed pass is the pass itself."""
+
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moe.kernels import passes
+from moe.ops import dispatch
+from tests.kernels.cases import HERE, make_case
+from tests.kernels.tiles import covering, label, shape_of
+
+SIZES = {"hidden": 256, "inner": 128, "experts": 4, "top_k": 2}
+TOKENS = 3
+
+
+def kind_and_loads(tile):
+    return tile.kernel, tile.tma
+
+
+def wide(tile):
+    """The interpreter takes long over many small programs."""
+    return replace(tile, block_n=64) if tile.kernel == "vector" else tile
+
+
+@pytest.mark.parametrize(
+    ("format", "tiles"),
+    [
+        (format, tiles)
+        for format in ("bf16", "fp8")
+        for tiles in covering(
+            shape_of(**SIZES, format=format), TOKENS, HERE, "forward", kind_and_loads
+        )
+    ],
+    ids=label,
+)
+def test_other_tensors_replay_one_tape_to_the_same_bits(device, monkeypatch, format, tiles):
+    tiles = {name: wide(tile) for name, tile in tiles.items()}
+    monkeypatch.setattr(dispatch, "tiles_for", lambda *_: tiles)
+    dispatch._tape.cache_clear()
+    for skipped in (0, 8):  # The second call's tokens start inside their storage.
+        case = make_case(device, TOKENS, **SIZES, format=format, bias=True, routing="absent")
+        case = replace(case, x=torch.cat([case.x.new_ones(skipped, 256), case.x])[skipped:])
+        out = case.run()
+        assert out.any() and torch.equal(out, case.run_tiles(tiles))
+    assert dispatch._tape.cache_info()[:2] == (1, 1)
+
+
+def test_a_replay_saves_the_same_pre_activation(device, monkeypatch):
+    case = make_case(device, TOKENS, **SIZES)
+    for tiles in covering(case.shape, TOKENS, HERE, "forward", lambda tile: tile.kernel):
+        if tiles["up"].sorts:
+            monkeypatch.setattr(dispatch, "tiles_for", lambda *_, tiles=tiles: tiles)
+            replayed, direct = (
+                passes.empty_saved(case.x, case.routing, case.experts) for _ in "ab"
+            )
+            dispatch.forward(case.x, case.routing, case.experts, replayed.zero_())
+            case.run_tiles(tiles, saved=direct)
+            assert replayed.any() and torch.equal(replayed, direct)
+
+
+def test_a_tape_keeps_no_tensor_alive(device):
+    dispatch._tape.cache_clear()
+    case = make_case(device)
+    references = [weakref.ref(tensor) for tensor in (case.run(), case.x, case.gate_up, case.down)]
+    del case
+    assert dispatch._tape.cache_info().currsize == 1
+    assert [reference() for reference in references] == [None] * 4
