@@ -2,13 +2,14 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe.formats.base import Format, Projection, Scaling
+from moe.formats.base import Extent, Format, Projection, Scaling
 from moe.formats.registry import FORMATS, get_format, plain_format
 
 
@@ -96,8 +97,48 @@ class QuantizedWeight:
         return as_projection(self).dequantize(dtype)
 
     def to(self, device: torch.device | str) -> "QuantizedWeight":
-        moved = {name: tensor.to(device=device) for name, tensor in self.tensors().items()}
-        return QuantizedWeight(format=self.format, **moved)
+        return self.map(lambda tensor: tensor.to(device=device), with_input_scale=True)
+
+    def map(
+        self,
+        change: Callable[..., Tensor],
+        *others: "QuantizedWeight",
+        with_input_scale: bool = False,
+    ) -> "QuantizedWeight":
+        """A weight of this format whose values, scales and zeros have passed through `change`.
+
+        Args:
+            change: Takes one of this weight's tensors, then the same one of each of `others`.
+            *others: Weights that have the same tensors as this one.
+            with_input_scale: Change the input scale too. It has no dimension for the experts.
+        """
+        changed: dict[str, Any] = {
+            name: change(tensor, *(getattr(other, name) for other in others))
+            for name, tensor in self.tensors().items()
+            if with_input_scale or name != "input_scale"
+        }
+        return replace(self, **changed)
+
+    def refine_scales(self, block: Extent) -> "QuantizedWeight":
+        """The same weights, with scales and zeros repeated onto a finer `block` (rows, depth).
+
+        A side of 0 stays as it is.
+        """
+        refined = {"scales": self.scales, "zeros": self.zeros}
+        for dim, finer in enumerate(block, 1):
+            length, current = self.shape[dim], self._block_side(dim)
+            if finer in (0, current):
+                continue
+            if finer < 0 or (current < length and current % finer):
+                raise ValueError(
+                    f"block={block} does not divide the scales' block, "
+                    f"{(self._block_side(1), self._block_side(2))}: use one that does"
+                )
+            refined = {
+                name: None if tensor is None else repeat_scales(tensor, dim, length, current, finer)
+                for name, tensor in refined.items()
+            }
+        return replace(self, **refined)  # type: ignore[arg-type]
 
     def shard(self, dim: int, rank: int, ranks: int, parts: int = 1) -> "QuantizedWeight":
         """One of `ranks` equal slices along `dim`, taken from each of `parts` (2 for gate_up).
@@ -108,7 +149,7 @@ class QuantizedWeight:
             raise ValueError(f"dim={dim}: use 0 for experts, 1 for rows or 2 for depth")
         dim %= 3
         length, count = self.shape[dim], self.scales.shape[dim]
-        block = (1, *as_projection(self).block)[dim] or length // count
+        block = self._block_side(dim)
         piece = _piece(length, rank, ranks, parts)
         if piece % (length // self.values.shape[dim]):
             raise ValueError(
@@ -119,13 +160,29 @@ class QuantizedWeight:
         def cut(scales: Tensor) -> Tensor:
             if count == 1 or ranks == 1:
                 return scales.clone(memory_format=torch.contiguous_format)
-            finer = math.gcd(block, piece)
-            scales = scales.repeat_interleave(block // finer, dim).narrow(dim, 0, length // finer)
+            scales = repeat_scales(scales, dim, length, block, math.gcd(block, piece))
             return shard(scales, dim, rank, ranks, parts)
 
         values = shard(self.values, dim, rank, ranks, parts)
         zeros = None if self.zeros is None else cut(self.zeros)
         return replace(self, values=values, scales=cut(self.scales), zeros=zeros)
+
+    def _block_side(self, dim: int) -> int:
+        """How many indices along `dim` share a scale."""
+        return (1, *as_projection(self).block)[dim] or self.shape[dim] // self.scales.shape[dim]
+
+
+Weight = Tensor | QuantizedWeight
+
+
+def map_weight(change: Callable[..., Tensor], weight: Weight, *others: Any) -> Weight:
+    """`QuantizedWeight.map`, for weights that may be plain tensors."""
+    return change(weight, *others) if isinstance(weight, Tensor) else weight.map(change, *others)
+
+
+def repeat_scales(scales: Tensor, dim: int, length: int, block: int, finer: int) -> Tensor:
+    """One scale for each `block` of `length` weights along `dim` -> one for each `finer`."""
+    return scales.repeat_interleave(-(-block // finer), dim).narrow(dim, 0, -(-length // finer))
 
 
 def quantize(weight: Tensor, format: str, **options: Any) -> QuantizedWeight:
@@ -187,9 +244,7 @@ def _piece(length: int, rank: int, ranks: int, parts: int) -> int:
     return length // (parts * ranks)
 
 
-def as_projection(
-    weight: Tensor | QuantizedWeight, bias: Tensor | None = None, what: str = "weight"
-) -> Projection:
+def as_projection(weight: Weight, bias: Tensor | None = None, what: str = "weight") -> Projection:
     if isinstance(weight, QuantizedWeight):
         format = FORMATS[weight.format]
         return Projection(

@@ -1,7 +1,6 @@
 """A model's files, in a folder or on the hub. Only JSON and safetensors are ever opened."""
 
 import importlib
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -9,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from moe.tables.files import read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -60,14 +61,14 @@ class Source:
                 f"found no config.json in {self.name!r}: pass the model's own folder, or the id "
                 "of a model on a hub that can be reached"
             )
-        return read_json(path)
+        return read_model_json(path)
 
 
 def load_config(config: Any) -> dict[str, Any]:
     """The fields of a dict, a config object, a config.json, its folder or a hub id."""
     if isinstance(config, str | os.PathLike):
         path = Path(config).expanduser()
-        return read_json(path) if path.is_file() else Source.of(config).config()
+        return read_model_json(path) if path.is_file() else Source.of(config).config()
     if isinstance(config, Mapping):
         return dict(config)
     if hasattr(config, "to_dict"):
@@ -77,14 +78,9 @@ def load_config(config: Any) -> dict[str, Any]:
     raise ValueError(f"config={config!r}: pass a dict, a config object, a path or a hub id")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        fields = json.loads(path.read_bytes())  # From bytes, json detects the encoding and a BOM.
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}): fix or fetch it again") from None
-    if not isinstance(fields, dict):
-        raise ValueError(f"{path} holds a {type(fields).__name__}: expected a JSON object")
-    return fields
+def read_model_json(path: Path) -> dict[str, Any]:
+    """A repeated key is accepted, since transformers loads such files."""
+    return read_json(path, "fix it or fetch it again", allow_repeats=True)
 
 
 def require(package: str, purpose: str) -> ModuleType:

@@ -12,7 +12,7 @@ from moe.distributed.split_module import check_count
 from moe.formats.registry import PLAIN
 from moe.inputs import Rule
 from moe.nn.routed_experts import RoutedExperts
-from moe.nn.router import Choice, Router, RouterStats
+from moe.nn.router import Router, RouterOutput, RouterStats
 from moe.nn.shared_experts import SharedExperts
 
 if TYPE_CHECKING:
@@ -148,11 +148,11 @@ class MoELayer(nn.Module):
         if self.training and self.router_jitter:
             noise = torch.empty_like(rows).uniform_(1 - self.router_jitter, 1 + self.router_jitter)
             rows = rows * self.split.agree(noise)
-        choice = router(rows)
-        stats = router.stats(choice) if return_stats or self.keep_stats else None
+        routed = router(rows)
+        stats = router.stats(routed) if return_stats or self.keep_stats else None
         if self.keep_stats:
             self._keep(stats)
-        out = self._mix(rows, choice)
+        out = self._mix(rows, routed)
         out = out if x.dim() == 2 else out.view(x.shape)
         return (out, stats) if return_stats else out
 
@@ -198,13 +198,13 @@ class MoELayer(nn.Module):
             if part is not None:
                 part.reset_parameters()
 
-    def _mix(self, x: Tensor, choice: Choice) -> Tensor:
+    def _mix(self, x: Tensor, routed: RouterOutput) -> Tensor:
         tp, ep, experts, shared = self.split.tp, self.split.ep, self.experts, self.shared
-        x, weights = tp.share(x), tp.share(choice.weights)
+        x, weights = tp.share(x), tp.share(routed.weights)
         if self.split.token_group.size > 1:
-            out = visit_experts(experts, x, choice.ids, weights, ep, experts.count)
+            out = visit_experts(experts, x, routed.ids, weights, ep, experts.count)
         else:
-            out = ep.sum(experts(ep.share(x), choice.ids, ep.share(weights)))
+            out = ep.sum(experts(ep.share(x), routed.ids, ep.share(weights)))
         return tp.sum(out if shared is None else out + shared(x))
 
     def _keep(self, stats: RouterStats | None) -> None:

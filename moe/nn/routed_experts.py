@@ -10,12 +10,11 @@ from moe.activations import Activation
 from moe.distributed.groups import Split
 from moe.distributed.shards import Cut, Cuts, Shard, unwrap, whole_shape
 from moe.distributed.split_module import SplitModule, divide
-from moe.formats.weight import QuantizedWeight, as_projection, quantize
+from moe.formats.weight import QuantizedWeight, Weight, as_projection, quantize
 from moe.functional import fused_experts, gather_experts
 from moe.inputs import Routing
 from moe.ops import dispatch
 
-Weight = Tensor | QuantizedWeight
 _WEIGHTS = ("gate_up", "down")
 _SUFFIXES = {"values": "", "scales": "_scales", "zeros": "_zeros", "input_scale": "_input_scale"}
 
@@ -45,9 +44,8 @@ class RoutedExperts(SplitModule):
         self.activation, self.parts = activation.name, 2 if activation.gated else 1
         self.weight_on_input = weight_on_input
         self.format: str | None = None
-        self._quantized: tuple[
-            QuantizedWeight, ...
-        ] = ()  # Building these costs too much to repeat.
+        # Cached, since building these on every call costs too much.
+        self._quantized: tuple[QuantizedWeight, ...] = ()
         self._shapes = (self.count, self.parts * inner, hidden), (self.count, hidden, inner)
         for name, sizes in zip(_WEIGHTS, self._shapes, strict=True):
             self.add_parameter(name, sizes, **factory)
@@ -129,16 +127,16 @@ class RoutedExperts(SplitModule):
 
     def cuts(self, name: str) -> Cuts:
         weight = "down" if name.startswith("down") else "gate_up"
-        field, (by_expert, across) = name.removeprefix(weight), self._cuts(weight)
+        field, (by_expert, by_width) = name.removeprefix(weight), self._cuts(weight)
         if field == "_input_scale":
             return ()
         whole = name == "down_bias"
         if field in ("_scales", "_zeros"):  # One scale for a whole dimension is every rank's.
             stored = self.weights()[_WEIGHTS.index(weight)]
-            whole = as_projection(stored).block[across.dim - 1] == 0
-            if getattr(self, name).shape[across.dim] % across.parts:
-                across = across._replace(parts=1)  # A block spans the gate and up halves.
-        return tuple(cut for cut in (by_expert, across)[: 1 if whole else 2] if cut.ranks > 1)
+            whole = as_projection(stored).block[by_width.dim - 1] == 0
+            if getattr(self, name).shape[by_width.dim] % by_width.parts:
+                by_width = by_width._replace(parts=1)  # A block spans the gate and up halves.
+        return tuple(cut for cut in (by_expert, by_width)[: 1 if whole else 2] if cut.ranks > 1)
 
     def extra_repr(self) -> str:
         shapes = f"gate_up={list(self._shapes[0])}, down={list(self._shapes[1])}"
@@ -240,5 +238,4 @@ def _layout(weight: QuantizedWeight) -> object:
 
 
 def _empty_like(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
-    tensors = {field: torch.empty_like(t, device=device) for field, t in weight.tensors().items()}
-    return QuantizedWeight(format=weight.format, **tensors)
+    return weight.map(lambda t: torch.empty_like(t, device=device), with_input_scale=True)

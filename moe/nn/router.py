@@ -16,7 +16,7 @@ from moe.ops.route import route, wide_logits
 from moe.reference import EPSILON, SCORINGS, score
 
 
-class Choice(NamedTuple):
+class RouterOutput(NamedTuple):
     ids: Tensor  # [T, k], int32, best first
     weights: Tensor  # [T, k], fp32
     logits: Tensor  # [T, E]
@@ -38,7 +38,7 @@ class RouterStats(NamedTuple):
 
 
 class Router(SplitModule):
-    """[T, H] -> a `Choice`. Every rank holds all of it."""
+    """[T, H] -> a `RouterOutput`. Every rank holds all of it."""
 
     weight: Tensor
     bias: Tensor | None
@@ -80,18 +80,18 @@ class Router(SplitModule):
             self.selection_bias.zero_()
         self._forget_load()
 
-    def forward(self, x: Tensor) -> Choice:
+    def forward(self, x: Tensor) -> RouterOutput:
         logits, shifts = self._logits(x), self.selection_bias
         ids, weights = route(logits, shifts, self.rule)
         if shifts is not None and self.training and torch.is_grad_enabled():
             # Checkpointing may count a pass twice. The update only compares experts.
             self._load.add_(_count(ids, logits.shape[1]))
-        return Choice(ids, weights, logits)
+        return RouterOutput(ids, weights, logits)
 
-    def stats(self, choice: Choice) -> RouterStats:
-        logits = choice.logits.float()
+    def stats(self, routed: RouterOutput) -> RouterStats:
+        logits = routed.logits.float()
         experts, tokens = logits.shape[1], max(logits.shape[0], 1)
-        counts, scores = _count(choice.ids, experts), score(logits, self.rule.scoring)
+        counts, scores = _count(routed.ids, experts), score(logits, self.rule.scoring)
         if self.rule.scoring == "sigmoid":
             scores = scores / (scores.sum(1, keepdim=True) + EPSILON)
         shares = counts.float() / (tokens * self.rule.top_k)

@@ -1,6 +1,5 @@
 """Reading the tuned files of vLLM and SGLang."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Any
 
 import triton
 
+from moe.tables.files import read_json
 from moe.tables.server_names import NAME, SERVERS, SGLANG, Server, with_shared_expert
 from moe.tiles.gpu import Gpu
 from moe.tiles.shape import FORWARD, Shape
@@ -73,7 +73,7 @@ def read(path: Path | str) -> ServerFile:
     name = NAME.fullmatch(path.name)
     if name and name["backend"]:
         raise ValueError(f"{path} tunes the {name['backend']} back end, which has no Triton tiles")
-    body = _load(path)
+    body = read_json(path)
     version = body.pop("triton_version", None)
     is_down = path.stem.endswith("_down")
     entries: dict[int, Entry] = {}
@@ -134,28 +134,6 @@ def _version_folders(folder: Path) -> Iterator[Path]:
         with suppress(ValueError):
             versions[tuple(map(int, place.name.split("_")[1:]))] = place
     yield from (versions[version] for version in sorted(versions, reverse=True))
-
-
-def _load(path: Path) -> dict[str, Any]:
-    try:
-        # Given bytes, json detects a byte order mark and UTF-16.
-        body = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise ValueError(f"{path} holds a {type(body).__name__}: expected tiles by token count")
-    return body
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    body: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in body:
-            raise ValueError(f"key {key!r} appears twice: keep one")
-        body[key] = value
-    return body
 
 
 def _has_tile(entry: Entry) -> bool:

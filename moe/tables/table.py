@@ -1,22 +1,21 @@
 """Table files: tuned tiles by token count, and where they came from."""
 
-import fcntl
 import hashlib
 import json
-import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from moe.tables.files import locked, read_json, write_atomically
 from moe.tiles.gpu import Gpu
 from moe.tiles.shape import PASSES, Shape
 from moe.tiles.tile import Tile, Tiles
 
 FORMAT_VERSION = 1
+_REMEDY = "correct the file, or remove it and tune again"
 
 
 @dataclass(frozen=True)
@@ -62,10 +61,11 @@ def kernel_revision() -> str:
 
 
 def read_table(path: Path) -> Table:
+    body = read_json(path, _REMEDY)
     try:
-        return _parse(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path}: {error}; mend the file, or remove it and tune again") from error
+        return _parse(body)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}; {_REMEDY}") from error
 
 
 def merge_table(path: Path, new: Table, provenance: Provenance) -> None:
@@ -80,29 +80,6 @@ def merge_table(path: Path, new: Table, provenance: Provenance) -> None:
             if entry.provenance.source == "measured" or not protected:
                 table[key] = entry
         write_atomically(path, _format(table, provenance))
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Keep other processes from changing the files in `path`'s folder, which is made if missing."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with (path.parent / ".lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """A reader finds the old text or the new, whenever this process dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{os.getpid()}-{os.urandom(4).hex()}.partial")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _format(table: Table, provenance: Provenance) -> str:
@@ -125,8 +102,8 @@ def _format(table: Table, provenance: Provenance) -> str:
     return f'{{\n{opening}  "configs": {{\n{body}\n  }}\n}}\n'
 
 
-def _parse(body: Any) -> Table:
-    version = _object(body, "the file").get("format_version")
+def _parse(body: Mapping[str, Any]) -> Table:
+    version = body.get("format_version")
     if version != FORMAT_VERSION:
         raise ValueError(f"format_version is {version!r}, and this release reads {FORMAT_VERSION}")
     common, table = _provenance(Provenance(), body), {}
@@ -169,10 +146,3 @@ def _object(value: Any, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{where} is {json.dumps(value)[:40]}, where an object belongs")
     return value
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise ValueError(f"the key {repeated[0]!r} comes twice")
-    return dict(pairs)

@@ -18,7 +18,7 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns sits in i
 
 
 @dataclass
-class Stored:
+class MatrixTensors:
     """A matrix's tensors, by the last part of their names. A decoder must take them all."""
 
     name: str
@@ -46,10 +46,10 @@ class Stored:
 
 
 class Decoder(Protocol):
-    def __call__(self, stored: Stored) -> QuantizedWeight: ...
+    def __call__(self, stored: MatrixTensors) -> QuantizedWeight: ...
 
 
-def plain(stored: Stored) -> Tensor:
+def plain(stored: MatrixTensors) -> Tensor:
     return stored.take("weight", FLOATS, 1, stored.rows, stored.depth)
 
 
@@ -58,12 +58,12 @@ class Fp8Blocks:
     rows: int
     depth: int
 
-    def __call__(self, stored: Stored) -> QuantizedWeight:
+    def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
         return _fp8(stored, "fp8", -(-stored.rows // self.rows), stored.groups(self.depth))
 
 
 class Fp8Channel:
-    def __call__(self, stored: Stored) -> QuantizedWeight:
+    def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
         return _fp8(stored, "fp8_channel", stored.rows, 1)
 
 
@@ -71,7 +71,7 @@ class Fp8Channel:
 class Fp8Tensor:
     static: bool  # The loader then sets one input scale for all experts.
 
-    def __call__(self, stored: Stored) -> QuantizedWeight:
+    def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
         scales = stored.tensors.get("weight_scale")
         halves = scales is not None and scales.numel() == 2  # gate and up, in one matrix
         return _fp8(stored, "fp8_tensor", 2 if halves else 1, 1)
@@ -81,7 +81,7 @@ class Fp8Tensor:
 class Int8:
     group: int
 
-    def __call__(self, stored: Stored) -> QuantizedWeight:
+    def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
         rows, depth = stored.rows, stored.depth
         if "weight_packed" in stored.tensors:  # four to an int32, each stored plus 128
             words = stored.take("weight_packed", (torch.int32,), 1, rows, -(-depth // 4))
@@ -98,7 +98,7 @@ class PackedInt4:
     group: int
     symmetric: bool
 
-    def __call__(self, stored: Stored) -> QuantizedWeight:
+    def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
         rows, depth, zeros = stored.rows, stored.depth, None
         words = stored.take("weight_packed", (torch.int32,), 1, rows, -(-depth // 8))
         scales = _compressed_scales(stored, self.group, self.symmetric)
@@ -116,7 +116,7 @@ class Awq:
 
     group: int
 
-    def __call__(self, stored: Stored) -> QuantizedWeight:
+    def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
         def codes(part: str, length: int) -> Tensor:
             words = stored.take(part, (torch.int32,), length, stored.rows // 8)
             return _nibbles(words).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T
@@ -132,7 +132,7 @@ class Gptq:
     group: int
     zero_offset: int  # The first layout stores zero points minus one, modulo 16.
 
-    def __call__(self, stored: Stored) -> QuantizedWeight:
+    def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
         _check_order(stored, "g_idx", self.group)
         words = stored.take("qweight", (torch.int32,), stored.depth // 8, stored.rows)
         zeros = stored.take("qzeros", (torch.int32,), stored.groups(self.group), stored.rows // 8)
@@ -140,27 +140,27 @@ class Gptq:
 
 
 class Mxfp4:
-    def __call__(self, stored: Stored) -> QuantizedWeight:
+    def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
         shape = 1, stored.rows, stored.groups(32)
         blocks = stored.take("blocks", (torch.uint8,), *shape, 16)
         values = blocks.flatten(2)[..., : stored.depth // 2]
         return QuantizedWeight(values, stored.take("scales", (torch.uint8,), *shape), "mxfp4")
 
 
-def _fp8(stored: Stored, format: str, *grid: int) -> QuantizedWeight:
+def _fp8(stored: MatrixTensors, format: str, *grid: int) -> QuantizedWeight:
     values = stored.take("weight", _FP8, 1, stored.rows, stored.depth)
     scales = stored.take("weight_scale", (*FLOATS, torch.float8_e8m0fnu), 1, *grid)
     return QuantizedWeight(values, scales.float(), format)
 
 
-def _int4(stored: Stored, values: Tensor, zeros: Tensor) -> QuantizedWeight:
+def _int4(stored: MatrixTensors, values: Tensor, zeros: Tensor) -> QuantizedWeight:
     scales = stored.take("scales", FLOATS, zeros.shape[1], stored.rows).T
     return QuantizedWeight(
         values[None], scales[None].contiguous(), "int4", zeros[None].contiguous()
     )
 
 
-def _compressed_scales(stored: Stored, group: int, symmetric: bool) -> Tensor:
+def _compressed_scales(stored: MatrixTensors, group: int, symmetric: bool) -> Tensor:
     _check_order(stored, "weight_g_idx", group)
     stored.tensors.pop("weight_shape", None)
     zeros = stored.tensors.get("weight_zero_point")
@@ -169,7 +169,7 @@ def _compressed_scales(stored: Stored, group: int, symmetric: bool) -> Tensor:
     return stored.take("weight_scale", FLOATS, 1, stored.rows, stored.groups(group))
 
 
-def _check_order(stored: Stored, part: str, group: int) -> None:
+def _check_order(stored: MatrixTensors, part: str, group: int) -> None:
     order = stored.tensors.pop(part, None)
     in_order = torch.arange(stored.depth, device="cpu") // (group or stored.depth)
     if order is not None and not torch.equal(order.long(), in_order):

@@ -47,7 +47,9 @@ _PARTS = {separator + name: name for separator in "._" for name in _PART_NAMES} 
 
 
 @dataclass(frozen=True)
-class Matrix:
+class StoredMatrix:
+    """Where the checkpoint keeps one of an expert's matrices."""
+
     name: str
     parts: Mapping[str, str]  # tensor names
     holds: tuple[str, ...]  # the runs of rows, in order: "gate", "up" or "down"
@@ -55,7 +57,7 @@ class Matrix:
     transposed: bool = False
 
 
-Expert = tuple[Matrix, ...]  # The last one is down.
+Expert = tuple[StoredMatrix, ...]  # The last one is down.
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ def _expert(names: Mapping[str, str], places: list[str], gated: bool, remedy: st
     for place in places:
         for first, down in _NAMINGS if gated else _UNGATED_NAMINGS:
             matrices = tuple(
-                Matrix(place + name, _parts(names, place + name), tuple(holds.split()))
+                StoredMatrix(place + name, _parts(names, place + name), tuple(holds.split()))
                 for name, holds in (*first.items(), (down, "down"))
             )
             if all(matrix.parts for matrix in matrices):

@@ -11,12 +11,12 @@ from torch import Tensor
 from moe.formats.weight import QuantizedWeight
 from moe.hf.checkpoint import decoders
 from moe.hf.checkpoint.layouts import Expert, Layout, find_block, find_layout
-from moe.hf.checkpoint.schemes import choose_decoder
+from moe.hf.checkpoint.schemes import choose_decoder, read_quantization
 from moe.hf.checkpoint.tensors import Checkpoint
 from moe.hf.checkpoint.weights import Reader, stack
 from moe.hf.config.fields import Fields
 from moe.hf.config.keywords import read_config
-from moe.hf.source import Source, read_json
+from moe.hf.source import Source, read_model_json
 from moe.nn.layer import MoELayer
 
 _Layer = TypeVar("_Layer", bound=MoELayer)
@@ -52,7 +52,7 @@ def from_pretrained(
     fields, keywords = Fields(config, layer), read_config(config, layer, **overrides)
     checkpoint = Checkpoint(files)
     prefix = prefix.rstrip(".") + "." if prefix else find_block(checkpoint.files, layer)
-    quantization = _quantization(fields, checkpoint)
+    quantization = _quantization(config, checkpoint)
     if quantization:  # Refuse before any weight is read.
         choose_decoder(quantization, f"{prefix}experts.0.down_proj")
     layout = find_layout(checkpoint, prefix, keywords, overrides)
@@ -73,14 +73,13 @@ def from_pretrained(
     return built.eval()
 
 
-def _quantization(fields: Fields, checkpoint: Checkpoint) -> Mapping[str, Any] | None:
-    settings = fields.values.get("quantization_config") or fields.values.get("compression_config")
-    if settings and "expert_dtype" in fields.values:
-        return {**settings, "expert_dtype": fields.values["expert_dtype"]}
+def _quantization(config: Mapping[str, Any], checkpoint: Checkpoint) -> Mapping[str, Any] | None:
+    """ModelOpt may keep its settings in a file of their own."""
+    settings = read_quantization(config)
     if not settings and any(name.endswith("weight_scale") for name in checkpoint.files):
         path = checkpoint.source.find("hf_quant_config.json")
-        return {"quant_method": "modelopt", **read_json(path)} if path else None
-    return settings or None
+        return {"quant_method": "modelopt", **read_model_json(path)} if path else None
+    return settings
 
 
 def _stored_dtype(checkpoint: Checkpoint, layout: Layout, fields: Fields) -> torch.dtype:

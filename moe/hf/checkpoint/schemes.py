@@ -2,38 +2,88 @@
 
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from moe.hf.checkpoint import decoders
 from moe.hf.checkpoint.decoders import Decoder
+from moe.hf.config.fields import text_fields
 
 _Settings = Mapping[str, Any]
+_MODELOPT_FORMATS = {"FP8": "fp8_tensor", "FP8_PER_CHANNEL_PER_TOKEN": "fp8_channel"}
+
+
+def read_quantization(config: _Settings) -> _Settings | None:
+    """The quantisation settings in a model's config, if it has any."""
+    fields = text_fields(config)
+    settings = fields.get("quantization_config") or fields.get("compression_config")
+    if settings and "expert_dtype" in fields:
+        return {**settings, "expert_dtype": fields["expert_dtype"]}
+    return settings or None
+
+
+def fp8_format(config: _Settings) -> str:
+    """Which fp8 format a model's config describes; "fp8_tensor" if it describes no other.
+
+    Nothing is refused here: a server may run a checkpoint that `choose_decoder` does not take.
+    """
+    settings = read_quantization(config) or {}
+    return _fp8_format(settings, (settings.get("config_groups") or {}).values())
 
 
 def choose_decoder(settings: _Settings, module: str) -> Decoder:
     """The decoder for the matrix named `module`."""
-    method = str(settings.get("quant_method", "modelopt" if "quant_algo" in settings else None))
+    method = _method(settings)
     if method.lower() not in _METHODS:
         _refuse(f"quant_method={method!r}")
     return _METHODS[method.lower()](settings, module)
+
+
+def _method(settings: _Settings) -> str:
+    return str(settings.get("quant_method", "modelopt" if "quant_algo" in settings else None))
+
+
+def _modelopt_algorithm(settings: _Settings) -> str:
+    return str(settings.get("quantization", settings).get("quant_algo")).upper()
+
+
+def _fp8_format(settings: _Settings, groups: Iterable[_Settings]) -> str:
+    """`groups` are those of compressed-tensors' `config_groups` that count."""
+    method = _method(settings).lower()
+    if method == "fbgemm_fp8":
+        return "fp8_channel"
+    if method == "modelopt":
+        return _MODELOPT_FORMATS.get(_modelopt_algorithm(settings), "fp8_tensor")
+    strategies = {(group.get("weights") or {}).get("strategy") for group in groups}
+    if "block" in strategies or (not strategies and settings.get("weight_block_size") is not None):
+        return "fp8"
+    return "fp8_channel" if "channel" in strategies else "fp8_tensor"
+
+
+def _fp8_decoder(format: str, static: bool, block: Any = None) -> Decoder:
+    if format == "fp8_tensor":
+        return decoders.Fp8Tensor(static)
+    decoder = _fp8_blocks(block) if format == "fp8" else decoders.Fp8Channel()
+    if static:
+        _warn_dynamic("has static activation scales")
+    return decoder
 
 
 def _fp8(settings: _Settings, module: str) -> Decoder:
     _expect("fp8", settings, fmt=("e4m3",), activation_scheme=("dynamic", "static"))
     _expect("fp8", settings, expert_dtype=("fp8",))
     static = settings.get("activation_scheme") == "static"
-    block = settings.get("weight_block_size")
-    return decoders.Fp8Tensor(static) if block is None else _fp8_blocks(block, static)
+    return _fp8_decoder(_fp8_format(settings, ()), static, settings.get("weight_block_size"))
+
+
+def _fbgemm(settings: _Settings, module: str) -> Decoder:
+    return _fp8_decoder(_fp8_format(settings, ()), static=False)
 
 
 def _modelopt(settings: _Settings, module: str) -> Decoder:
-    algorithm = str(settings.get("quantization", settings).get("quant_algo")).upper()
-    if algorithm == "FP8":
-        return decoders.Fp8Tensor(static=True)
-    if algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
-        return decoders.Fp8Channel()
-    _refuse(f"ModelOpt with quant_algo={algorithm!r}")
+    if (algorithm := _modelopt_algorithm(settings)) not in _MODELOPT_FORMATS:
+        _refuse(f"ModelOpt with quant_algo={algorithm!r}")
+    return _fp8_decoder(_fp8_format(settings, ()), static=algorithm == "FP8")
 
 
 def _awq(settings: _Settings, module: str) -> Decoder:
@@ -63,7 +113,7 @@ def _compressed(settings: _Settings, module: str) -> Decoder:
     _expect(name, weights, actorder=(False, "weight", "static"))
     kind = f"{weights.get('type', 'int')}{weights.get('num_bits')}"
     if kind == "float8":
-        return _compressed_fp8(weights, inputs)
+        return _compressed_fp8(_fp8_format(settings, [group]), weights, inputs)
     if kind not in ("int4", "int8"):
         _refuse(f"{name} with {kind} weights (num_bits={weights.get('num_bits')})")
     if inputs:
@@ -76,28 +126,20 @@ def _compressed(settings: _Settings, module: str) -> Decoder:
     return decoders.Int8(size)
 
 
-def _compressed_fp8(weights: _Settings, inputs: _Settings | None) -> Decoder:
+def _compressed_fp8(format: str, weights: _Settings, inputs: _Settings | None) -> Decoder:
     name = "compressed-tensors fp8"
     _expect(name, weights, symmetric=(True,), strategy=("tensor", "channel", "block"))
     _expect(f"{name} activations", inputs or {}, type=("float",), num_bits=(8,), symmetric=(True,))
     if not inputs:
         _warn_dynamic("keeps its activations unquantised")
     static = bool(inputs and not inputs.get("dynamic"))
-    if weights.get("strategy") == "block":
-        return _fp8_blocks(weights.get("block_structure"), static)
-    if weights.get("strategy") != "channel":
-        return decoders.Fp8Tensor(static)
-    if static:
-        _warn_dynamic("has static activation scales")
-    return decoders.Fp8Channel()
+    return _fp8_decoder(format, static, weights.get("block_structure"))
 
 
-def _fp8_blocks(block: Any, static: bool) -> Decoder:
+def _fp8_blocks(block: Any) -> Decoder:
     sides = block if isinstance(block, list | tuple) else ()
     if len(sides) != 2 or not all(_is_power_of_two(side) and side <= 128 for side in sides):
         _refuse(f"fp8 with weight_block_size={block!r} (each side must be 1, 2, 4, ... 128)")
-    if static:
-        _warn_dynamic("has static activation scales")
     return decoders.Fp8Blocks(*sides)
 
 
@@ -150,7 +192,7 @@ def _refuse(scheme: str) -> NoReturn:
 
 _METHODS: dict[str, Callable[[_Settings, str], Decoder]] = {
     "fp8": _fp8,
-    "fbgemm_fp8": lambda settings, module: decoders.Fp8Channel(),
+    "fbgemm_fp8": _fbgemm,
     "modelopt": _modelopt,
     "compressed-tensors": _compressed,
     "awq": _awq,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe.hf.source import Source, read_json, require
+from moe.hf.source import Source, read_model_json, require
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -46,7 +46,7 @@ class Checkpoint:
     def _list_files(self) -> dict[str, str]:
         index = self.source.find(_INDEX)
         if index is not None:
-            files = read_json(index).get("weight_map")
+            files = read_model_json(index).get("weight_map")
             if not isinstance(files, dict):
                 raise ValueError(f"{index} has no weight_map: fetch it again")
             return files

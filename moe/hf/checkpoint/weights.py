@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe.formats.weight import QuantizedWeight, as_projection, shard
+from moe.formats.weight import QuantizedWeight, Weight, as_projection, map_weight, shard
 from moe.hf.checkpoint import decoders
-from moe.hf.checkpoint.layouts import Expert, Matrix
+from moe.hf.checkpoint.layouts import Expert, StoredMatrix
 from moe.hf.checkpoint.schemes import choose_decoder
 from moe.hf.checkpoint.tensors import Checkpoint
 
-Weight = Tensor | QuantizedWeight
 Projections = dict[str, Weight]  # gate_up and down, and their biases if there are any
 
 
@@ -47,7 +46,7 @@ class Reader:
                 found[f"down{ending}"] = runs["down"]
         return found
 
-    def input_scale(self, matrices: Iterable[Matrix]) -> Tensor | None:
+    def input_scale(self, matrices: Iterable[StoredMatrix]) -> Tensor | None:
         """The largest static scale: the kernels quantise a token once, for all of its experts."""
         matrices = list(matrices)
         decoder = self.quantization and choose_decoder(self.quantization, matrices[0].name)
@@ -61,13 +60,13 @@ class Reader:
         names = {matrix.parts["input_scale"] for matrix in matrices}
         return torch.stack([self.checkpoint.read(name).float().max() for name in names]).max()[None]
 
-    def _decode(self, matrix: Matrix) -> tuple[Weight, Tensor | None]:
+    def _decode(self, matrix: StoredMatrix) -> tuple[Weight, Tensor | None]:
         rows, depth = self.intermediate_size * len(matrix.holds), self.hidden_size
         if matrix.holds == ("down",):
             rows, depth = depth, rows
         parts = {part: name for part, name in matrix.parts.items() if part != "input_scale"}
         tensors = {part: self._tensor(name, matrix) for part, name in parts.items()}
-        stored = decoders.Stored(matrix.name, rows, depth, tensors)
+        stored = decoders.MatrixTensors(matrix.name, rows, depth, tensors)
         bias = stored.take("bias", decoders.FLOATS, 1, rows) if "bias" in tensors else None
         if bias is not None and not self.biased and not bias.any():
             bias = None  # AutoGPTQ gives every matrix a bias of zeros.
@@ -88,13 +87,13 @@ class Reader:
             )
         return weight, bias
 
-    def _tensor(self, name: str, matrix: Matrix) -> Tensor:
+    def _tensor(self, name: str, matrix: StoredMatrix) -> Tensor:
         if matrix.expert is None or math.prod(self.checkpoint.shape(name)) == 1:
             return self.checkpoint.read(name)
         tensor = self.checkpoint.read(name, matrix.expert)
         return tensor.T if matrix.transposed and tensor.dim() == 2 else tensor
 
-    def _cut(self, weight: Weight, matrix: Matrix, run: int) -> Weight:
+    def _cut(self, weight: Weight, matrix: StoredMatrix, run: int) -> Weight:
         """This rank's part of one of the matrix's runs of rows."""
         rank, ranks, runs = self.tp_rank, self.tp_size, len(matrix.holds)
         if matrix.holds == ("down",):
@@ -107,7 +106,7 @@ class Reader:
                 f"{matrix.name} alternates gate and up rows under block scales, which is not "
                 "supported: use a checkpoint with scales per row"
             )
-        return _map([weight], lambda found: found[0][:, min(run, found[0].shape[1] - 1) :: 2])
+        return map_weight(lambda tensor: tensor[:, min(run, tensor.shape[1] - 1) :: 2], weight)
 
 
 def stack(
@@ -117,8 +116,8 @@ def stack(
 
     def allocate(weight: Weight) -> Weight:
         cast = dtype if isinstance(weight, Tensor) else None
-        return _map(
-            [weight], lambda t: t[0].new_empty(count, *t[0].shape[1:], dtype=cast, device=device)
+        return map_weight(
+            lambda t: t.new_empty(count, *t.shape[1:], dtype=cast, device=device), weight
         )
 
     stacked: Projections = {}
@@ -136,7 +135,7 @@ def _join(runs: Sequence[Weight]) -> Weight:
     _check_alike(runs, _kind)
     if len(runs) == 1:
         return runs[0]
-    return _map([_on_whole_blocks(run) for run in runs], lambda found: torch.cat(found, 1))
+    return map_weight(lambda *tensors: torch.cat(tensors, 1), *map(_on_whole_blocks, runs))
 
 
 def _on_whole_blocks(weight: Weight) -> Weight:
@@ -144,11 +143,7 @@ def _on_whole_blocks(weight: Weight) -> Weight:
     if isinstance(weight, Tensor):
         return weight
     rows, block = weight.shape[1], as_projection(weight).block[0]
-    if block == 0 or rows % block == 0:
-        return weight
-    finer = math.gcd(rows, block)
-    scales = weight.scales.repeat_interleave(block // finer, 1)
-    return replace(weight, scales=scales[:, : rows // finer])
+    return weight.refine_scales((math.gcd(rows, block), 0)) if block else weight
 
 
 def _without_idle_zeros(weight: Weight) -> Weight:
@@ -172,15 +167,6 @@ def _shard(weight: Weight, dim: int, rank: int, ranks: int) -> Weight:
 
 def _tensors(weight: Weight) -> dict[str, Tensor]:
     return {"values": weight} if isinstance(weight, Tensor) else weight.tensors()
-
-
-def _map(weights: Sequence[Weight], function: Callable[[list[Tensor]], Tensor]) -> Weight:
-    """A weight of the same format, whose every tensor is a function of the like ones."""
-    first = weights[0]
-    tensors = {name: function([_tensors(w)[name] for w in weights]) for name in _tensors(first)}
-    if isinstance(first, Tensor):
-        return tensors["values"]
-    return QuantizedWeight(format=first.format, **tensors)
 
 
 def _kind(weight: Weight) -> str:

@@ -15,7 +15,7 @@ from transformers.integrations.moe import _default_apply_gate, grouped_mm_expert
 from transformers.utils import logging
 
 from moe.activations import CLAMP_ALPHA, CLAMP_LIMIT
-from moe.formats.weight import QuantizedWeight
+from moe.formats.weight import QuantizedWeight, repeat_scales
 from moe.functional import fused_experts
 
 ExpertsModule: TypeAlias = Any  # transformers gives these modules no common class
@@ -148,9 +148,8 @@ def _halves_on_one_grid(scales: Tensor, half: int, block: int) -> Tensor:
     """Checkpoints cut gate and up into blocks apart, so each half may end in a partial one."""
     if half % block == 0 or scales.shape[1] != 2 * -(-half // block):
         return scales
-    finer = math.gcd(half, block)
-    halves = scales.unflatten(1, (2, -1)).repeat_interleave(block // finer, 2)
-    return halves[:, :, : half // finer].flatten(1, 2)
+    halves = repeat_scales(scales.unflatten(1, (2, -1)), 2, half, block, math.gcd(half, block))
+    return halves.flatten(1, 2)
 
 
 def _one_by_one(
