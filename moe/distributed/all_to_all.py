@@ -13,7 +13,7 @@ from torch import Tensor
 from moe.distributed.groups import Group
 
 
-def visit_experts(
+def dispatch_and_combine(
     experts: Callable[[Tensor, Tensor, Tensor], Tensor],
     x: Tensor,
     ids: Tensor,
@@ -34,19 +34,19 @@ def visit_experts(
     tokens = order[torch.arange(sum(sent), device=x.device)] // ids.shape[1]
     rows = order.argsort().clamp(max=sum(sent)).view_as(ids)
     arrived = [
-        group.exchange(_Spread.apply(tensor, tokens, rows), sent, received)
+        group.exchange(_Permute.apply(tensor, tokens, rows), sent, received)
         for tensor in (x, ids, weights)
     ]
-    return _Collect.apply(group.exchange(experts(*arrived), received, sent), tokens, rows)
+    return _Unpermute.apply(group.exchange(experts(*arrived), received, sent), tokens, rows)
 
 
-def _collect(travelled: Tensor, rows: Tensor) -> Tensor:
+def _unpermute(permuted: Tensor, rows: Tensor) -> Tensor:
     """Sum each token's `rows` [T, k]; one past the last stands for none."""
-    return F.pad(travelled, (0, 0, 0, 1))[rows].sum(1, dtype=travelled.dtype)
+    return F.pad(permuted, (0, 0, 0, 1))[rows].sum(1, dtype=permuted.dtype)
 
 
 # Each of these two is the other's gradient. Autograd's own would add with atomics, in any order.
-class _Spread(torch.autograd.Function):
+class _Permute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
         ctx.save_for_backward(rows)
@@ -54,14 +54,14 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        return _collect(grad, *ctx.saved_tensors), None, None
+        return _unpermute(grad, *ctx.saved_tensors), None, None
 
 
-class _Collect(torch.autograd.Function):
+class _Unpermute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, travelled: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+    def forward(ctx: Any, permuted: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
         ctx.save_for_backward(tokens)
-        return _collect(travelled, rows)
+        return _unpermute(permuted, rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]

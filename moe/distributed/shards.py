@@ -124,5 +124,6 @@ def unwrap(value: Any, cuts: Cuts, name: str) -> Any:
     return value.local
 
 
-_rebuild.__module__ = "moe.shards"  # the path that saved files name
+# Saved files name it by this path, and torch.load looks safe globals up by that name.
+_rebuild.__module__ = "moe.shards"
 torch.serialization.add_safe_globals([_rebuild])

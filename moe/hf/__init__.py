@@ -1,1 +1,1 @@
-"""Hugging Face models: their configs, their checkpoints, and the plug-in for transformers."""
+"""Hugging Face models: their configs and their checkpoints."""

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from moe.activations import get_activation
-from moe.distributed.all_to_all import visit_experts
+from moe.distributed.all_to_all import dispatch_and_combine
 from moe.distributed.groups import Group, make_split
 from moe.distributed.split_module import check_count
 from moe.formats.registry import PLAIN
+from moe.hf.checkpoint import load
+from moe.hf.config import keywords
 from moe.inputs import Rule
 from moe.nn.routed_experts import RoutedExperts
 from moe.nn.router import Router, RouterOutput, RouterStats
@@ -129,16 +131,12 @@ class MoELayer(nn.Module):
     @classmethod
     def from_config(cls, config: Any, **overrides: Any) -> "MoELayer":
         """A layer with random weights, from a Hugging Face config: dict, object, file or folder."""
-        from moe.hf.config.keywords import from_config
-
-        return from_config(cls, config, **overrides)
+        return keywords.from_config(cls, config, **overrides)
 
     @classmethod
     def from_pretrained(cls, source: Any, layer: int | None = None, **overrides: Any) -> "MoELayer":
         """One layer of a safetensors checkpoint, from a folder or a hub id."""
-        from moe.hf.checkpoint.load import from_pretrained
-
-        return from_pretrained(cls, source, layer, **overrides)
+        return load.from_pretrained(cls, source, layer, **overrides)
 
     def forward(self, x: Tensor, *, return_stats: bool = False) -> Any:
         """The output; with `return_stats`, the output and this call's `RouterStats`."""
@@ -202,7 +200,7 @@ class MoELayer(nn.Module):
         tp, ep, experts, shared = self.split.tp, self.split.ep, self.experts, self.shared
         x, weights = tp.share(x), tp.share(routed.weights)
         if self.split.token_group.size > 1:
-            out = visit_experts(experts, x, routed.ids, weights, ep, experts.count)
+            out = dispatch_and_combine(experts, x, routed.ids, weights, ep, experts.count)
         else:
             out = ep.sum(experts(ep.share(x), routed.ids, ep.share(weights)))
         return tp.sum(out if shared is None else out + shared(x))

@@ -1,9 +1,10 @@
 """Table files: tuned tiles by token count, and where they came from."""
 
+import ast
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from moe.tiles.shape import PASSES, Shape
 from moe.tiles.tile import Tile, Tiles
 
 FORMAT_VERSION = 1
+_TIMED_CODE = ("kernels/**/*.py", "formats/**/*.py", "runtime/launch.py", "activations.py")
 _REMEDY = "correct the file, or remove it and tune again"
 
 
@@ -53,11 +55,14 @@ def table_name(shape: Shape, gpu: Gpu) -> str:
 @cache
 def kernel_revision() -> str:
     """A digest of the code that a measured time depends on."""
-    root, digest = Path(__file__).parent.parent, hashlib.sha256()
-    paths = [*root.glob("kernels/**/*.py"), *root.glob("formats/**/*.py")]
-    for path in sorted([*paths, root / "activations.py"]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]
+    root = Path(__file__).parent.parent
+    return code_digest(path for pattern in _TIMED_CODE for path in root.glob(pattern))
+
+
+def code_digest(paths: Iterable[Path]) -> str:
+    """A digest of Python files that comments, docstrings, formatting and file names leave alone."""
+    sources = sorted(filter(None, map(_bare_source, paths)))
+    return hashlib.sha256("\0".join(sources).encode()).hexdigest()[:12]
 
 
 def read_table(path: Path) -> Table:
@@ -80,6 +85,15 @@ def merge_table(path: Path, new: Table, provenance: Provenance) -> None:
             if entry.provenance.source == "measured" or not protected:
                 table[key] = entry
         write_atomically(path, _format(table, provenance))
+
+
+def _bare_source(path: Path) -> str:
+    """The syntax tree without docstrings, as text. `ast.dump` varies between Python versions."""
+    tree = ast.parse(path.read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = node.body[ast.get_docstring(node) is not None :]
+    return ast.unparse(tree)
 
 
 def _format(table: Table, provenance: Provenance) -> str:

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from moe.formats.weight import QuantizedWeight
+from moe.formats.weight import QuantizedWeight, Weight
 from moe.hf.checkpoint import decoders
 from moe.hf.checkpoint.layouts import Expert, Layout, find_block, find_layout
 from moe.hf.checkpoint.schemes import choose_decoder, read_quantization
@@ -17,9 +17,11 @@ from moe.hf.checkpoint.weights import Reader, stack
 from moe.hf.config.fields import Fields
 from moe.hf.config.keywords import read_config
 from moe.hf.source import Source, read_model_json
-from moe.nn.layer import MoELayer
 
-_Layer = TypeVar("_Layer", bound=MoELayer)
+if TYPE_CHECKING:  # The layer imports this module, and passes its own class.
+    from moe.nn.layer import MoELayer
+
+_Layer = TypeVar("_Layer", bound="MoELayer")
 
 
 def from_pretrained(
@@ -92,7 +94,7 @@ def _stored_dtype(checkpoint: Checkpoint, layout: Layout, fields: Fields) -> tor
 
 
 def _read_whole(
-    built: MoELayer, checkpoint: Checkpoint, layout: Layout, device: torch.device
+    built: "MoELayer", checkpoint: Checkpoint, layout: Layout, device: torch.device
 ) -> dict[str, Tensor]:
     state, empty = {}, built.state_dict(keep_vars=True)
     for key, name in layout.parameters.items():
@@ -109,7 +111,11 @@ def _read_whole(
 
 
 def _read_routed(
-    built: MoELayer, reader: Reader, experts: list[Expert], device: torch.device, dtype: torch.dtype
+    built: "MoELayer",
+    reader: Reader,
+    experts: list[Expert],
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> dict[str, Tensor]:
     """Install this rank's weights, and return its biases."""
     count = built.experts.count
@@ -122,7 +128,7 @@ def _read_routed(
             f"config: pass expert_bias={not expected}"
         )
 
-    def with_input_scale(weight: Any, matrices: slice) -> Any:
+    def with_input_scale(weight: Weight, matrices: slice) -> Weight:
         if not isinstance(weight, QuantizedWeight):
             return weight
         scale = reader.input_scale(matrix for expert in experts for matrix in expert[matrices])

@@ -7,6 +7,7 @@ import torch
 
 from moe import MoELayer
 from moe.formats.registry import FORMATS
+from moe.hf.checkpoint.schemes import fp8_format
 from moe.reference import relative_error
 from tests.hf import stored, tiny
 from tests.hf.ranks import load_as_rank
@@ -184,3 +185,10 @@ def test_experts_of_two_kinds_are_refused(tmp_path):
     tensors = {name: t for name, t in write_block(writer)[0].items() if "experts.1." not in name}
     with pytest.raises(ValueError, match=r"mix .*fp8_channel.* and .*unquantised"):
         load(tmp_path, tensors | write_expert("experts.1", unquantized)[0], quantization)
+
+
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if "fp8" in SCHEMES[name][0]])
+def test_the_config_alone_tells_the_fp8_format_that_loads(scheme: str) -> None:
+    format, quantization, _ = SCHEMES[scheme]
+    config = {"quantization_config": quantization}
+    assert fp8_format(config) == fp8_format({"text_config": config}) == format

@@ -119,7 +119,7 @@ def test_every_kind_of_source_gives_the_same_layer(tmp_path):
         ({"norm_topk_prob": "no"}, {"renormalize": False}),
     ],
 )
-def test_a_missing_or_ambiguous_field_names_the_override_that_mends_it(changes, override):
+def test_a_missing_or_ambiguous_field_names_the_override_that_fixes_it(changes, override):
     with pytest.raises(ValueError, match=f"{next(iter(override))}="):
         read_config(ORDINARY | changes)
     assert read_config(ORDINARY | changes, **override).items() >= override.items()
