@@ -1,6 +1,7 @@
 """Without a GPU the kernels run in Triton's interpreter, which is chosen before Triton loads."""
 
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -14,11 +15,21 @@ def pytest_addoption(parser):
     parser.addoption("--download", action="store_true", help="run the tests that fetch a model")
 
 
+def pytest_configure(config):
+    """`-n` honours `xdist_group`. `--dist` in addopts would make pytest-xdist a requirement."""
+    if config.getoption("dist", None) == "load":
+        config.option.dist = "loadgroup"
+    if hasattr(config, "workerinput"):
+        config.option.loadgroup = True
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if item.get_closest_marker("download") and not item.config.getoption("--download"):
         pytest.skip("pass --download to fetch the model")
+    if item.get_closest_marker("vllm") and find_spec("vllm") is None:
+        pytest.skip("needs vLLM: see .ci/install-vllm")
 
 
 @pytest.fixture(autouse=True)
@@ -30,3 +41,12 @@ def seeded():
 def device():
     """Where the real kernels run: the GPU if there is one, else the interpreter."""
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def plain():
+    """CPU tensors run plain PyTorch."""
+    from tests.support.oracle import plain_path  # It imports Triton.
+
+    with plain_path():
+        yield

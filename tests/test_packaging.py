@@ -1,26 +1,17 @@
 """A wheel holds the whole project, and works away from the checkout."""
 
-import os
 import shutil
-import subprocess
-import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+import moe
+from tests.support.paths import ROOT
+from tests.support.processes import first_on_path, run_process, run_python
+
+pytestmark = pytest.mark.xdist_group("wheel")
+
 FOLDERS = {"moe": "moe", "tuner": "tuner", "conf": "tuner/conf"}  # in the checkout: in the wheel
-
-
-def python(*arguments, cwd, first_on_path=()):
-    path = os.pathsep.join(filter(None, [*map(str, first_on_path), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": "0"}
-    result = subprocess.run(
-        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
 
 
 def files(folder):
@@ -36,7 +27,7 @@ def site(tmp_path_factory):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
-    python("-c", "from setuptools.build_meta import build_wheel; build_wheel('dist')", cwd=source)
+    run_python("-c", "from setuptools.build_meta import build_wheel as b; b('dist')", cwd=source)
     (wheel,) = (source / "dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site)
@@ -49,10 +40,21 @@ def test_the_wheel_holds_every_module_config_and_table(site):
     assert packed == expected
 
 
-def test_the_tuner_runs_from_the_wheel(site, tmp_path):
-    overrides = ["mode=plan", "model=qwen3_235b", "hw=h100", "dtype=fp8", "tp=4"]
-    printed = python("-m", "tuner", *overrides, cwd=tmp_path, first_on_path=[site])
-    assert "E=128,N=384" in printed
+def test_the_wheel_has_the_librarys_version(site):
+    assert (site / f"moe_triton-{moe.__version__}.dist-info").is_dir()
+
+
+@pytest.mark.compiles
+def test_the_tuner_runs_from_the_wheel_and_starts_clean_without_numpy(site, tmp_path):
+    """The README's first command, for one batch size. NumPy is no dependency."""
+    (hidden := tmp_path / "hidden").mkdir()
+    (hidden / "sitecustomize.py").write_text("import sys; sys.modules['numpy'] = None")
+    overrides = ["model=qwen3_235b", "hw=b200", "dtype=fp8", "tp=4", "batch_sizes=1", "workers=1"]
+    done = run_process(
+        "-m", "tuner", *overrides, cwd=tmp_path, PYTHONPATH=first_on_path(hidden, site)
+    )
+    assert "E=128,N=384" in done.stdout
+    assert "NumPy" not in done.stdout + done.stderr
 
 
 def test_the_library_runs_from_the_wheel_and_imports_little(site, tmp_path):
@@ -63,5 +65,5 @@ print(sorted({"hydra", "omegaconf", "transformers", "matplotlib", "tuner"} & set
 print(torch.cuda.is_initialized())
 print(list(moe.MoELayer(16, 8, 4, 2)(torch.randn(3, 16)).shape))
 """
-    printed = python("-c", script, cwd=tmp_path, first_on_path=[site])
+    printed = run_python("-c", script, cwd=tmp_path, PYTHONPATH=first_on_path(site))
     assert printed.splitlines() == [str(site / "moe" / "__init__.py"), "[]", "False", "[3, 16]"]

@@ -19,8 +19,8 @@ from moe.kernels.sort import Plan
 from moe.runtime.compile import compile_only
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile
-from tests.formats.schemes import quantized
-from tests.kernels.tiles import GPUS
+from tests.support.schemes import quantized
+from tests.support.tiles import GPUS
 
 TILES = {
     "few_rows": Tile(16, 32, 128, num_warps=2, kernel="direct", swap=True, widen=True),

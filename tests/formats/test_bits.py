@@ -14,7 +14,7 @@ from moe.kernels.schedule import PassContext
 from moe.kernels.sort import Plan
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile
-from tests.kernels.cases import HERE
+from tests.support.cases import HERE
 
 SIZE = 256
 STORED = {

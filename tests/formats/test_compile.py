@@ -1,29 +1,24 @@
 """The formats build for GPUs that are not here."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
-from tests.kernels.cases import ON_GPU
+from tests.support.cases import ON_GPU
+from tests.support.processes import run_python
 
 ARCHS = ("sm_80", "sm_90", "sm_100", "gfx942")
-pytestmark = pytest.mark.skipif(ON_GPU, reason="the other tests build the kernels for this GPU")
+pytestmark = [
+    pytest.mark.compiles,
+    pytest.mark.skipif(ON_GPU, reason="the other tests build the kernels for this GPU"),
+    pytest.mark.xdist_group("formats_built"),
+]
 
 
 @pytest.fixture(scope="module")
-def built(pytestconfig):
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.formats.compile_check", *ARCHS],
-        cwd=pytestconfig.rootpath,
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return [json.loads(line) for line in result.stdout.splitlines()]
+def built():
+    printed = run_python("-m", "tests.formats.compile_check", *ARCHS)
+    return [json.loads(line) for line in printed.splitlines()]
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -8,7 +8,7 @@ import torch
 import moe
 from moe.formats.registry import FORMATS
 from moe.reference import relative_error
-from tests.formats.schemes import SCHEMES, quantized, scheme_case
+from tests.support.schemes import SCHEMES, quantized, scheme_case
 
 ONE_EACH = ["fp8", "fp8_channel", "fp8_tensor_static", "int8", "int4_32_zeros", "mxfp4"]
 

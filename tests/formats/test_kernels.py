@@ -13,10 +13,10 @@ from moe.formats.registry import FORMATS
 from moe.kernels.quantize import WHOLE_ROW, quantize_rows
 from moe.reference import relative_error
 from moe.tiles.tile import Tile
-from tests.formats.schemes import FP8_SCHEMES, SCHEMES, as_fnuz, each_tensor, scheme_case
-from tests.kernels.cases import HERE, ON_GPU
-from tests.kernels.fences import Fences, fenced
-from tests.kernels.tiles import GPUS
+from tests.support.cases import HERE, ON_GPU
+from tests.support.fences import Fences, fenced
+from tests.support.schemes import FP8_SCHEMES, SCHEMES, as_fnuz, each_tensor, scheme_case
+from tests.support.tiles import GPUS
 
 WIDENING = {
     "few_rows": Tile(16, 128, 128, num_warps=2, num_stages=2, swap=True, widen=True),

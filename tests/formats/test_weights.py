@@ -9,7 +9,7 @@ import torch
 import moe
 from moe.formats.registry import FORMATS
 from moe.reference import relative_error
-from tests.formats.schemes import SCHEMES, as_fnuz, one_weight, quantized, uneven
+from tests.support.schemes import SCHEMES, as_fnuz, one_weight, quantized, uneven
 
 ROWS, DEPTH = 264, 328
 # For a [ROWS, DEPTH] weight: the block under one scale, and the rounding error to expect.

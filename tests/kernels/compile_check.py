@@ -1,6 +1,6 @@
 """Compiles passes for a GPU that is absent, and prints one JSON line for each.
 
-    python -m tests.kernels.compile_check sm_90 defaults kinds hints
+    python -m tests.kernels.compile_check sm_90 defaults kinds hints routing
 
 It needs a process of its own, since Triton cannot both interpret and compile in one.
 """
@@ -12,12 +12,14 @@ from dataclasses import replace
 import torch
 
 import moe
+from moe.inputs import Rule
+from moe.kernels.route import route
 from moe.runtime.compile import compile_only
 from moe.tiles.candidates import hint_variants
 from moe.tiles.ranking import default_tiles
 from moe.tiles.shape import PASSES
-from tests.kernels.cases import make_case
-from tests.kernels.tiles import GPUS, covering, kind, usable
+from tests.support.cases import make_case
+from tests.support.tiles import GPUS, covering, kind, usable
 
 
 def meta_case(tokens, format, gpu):
@@ -37,10 +39,10 @@ def defaults(gpu):
     """What an untuned layer runs, for decoding, a batch, a long prompt and training."""
     for format, tokens in (("bf16", 1), ("fp8", 64), ("fp8", 8192)):
         case = meta_case(tokens, format, gpu)
-        yield case, default_tiles(case.shape, tokens, gpu)
+        yield build(case, default_tiles(case.shape, tokens, gpu), gpu)
     case = meta_case(8192, "bf16", gpu)
     forward, backward = (default_tiles(case.shape, 8192, gpu, name) for name in PASSES)
-    yield case, forward | backward
+    yield build(case, forward | backward, gpu)
 
 
 def kinds(gpu):
@@ -48,11 +50,11 @@ def kinds(gpu):
     for format in ("bf16", "fp8"):
         case = meta_case(2, format, gpu)
         for tiles in covering(case.shape, 2, gpu, "forward", kind):
-            yield case, tiles
+            yield build(case, tiles, gpu)
     case = meta_case(2, "bf16", gpu)
     forward = covering(case.shape, 2, gpu, "forward", kind)
     for index, backward in enumerate(covering(case.shape, 2, gpu, "backward", kind)):
-        yield case, forward[index] | backward
+        yield build(case, forward[index] | backward, gpu)
 
 
 def hints(gpu):
@@ -60,7 +62,19 @@ def hints(gpu):
     case = meta_case(2, "bf16", gpu)
     tile = replace(usable("down", case.shape, 2, gpu)[0], num_stages=1, tma=False)
     for hinted in hint_variants(tile):
-        yield case, {"up": tile, "down": hinted}
+        yield build(case, {"up": tile, "down": hinted}, gpu)
+
+
+def routing(gpu):
+    """The router's kernel, plain and with every option."""
+    logits = torch.empty(3, 160, device="meta")
+    for arguments in (
+        (logits.bfloat16(), None, Rule(8)),
+        (logits, logits[0], Rule(8, "sigmoid", True, 2.5, 8, 4)),
+    ):
+        with compile_only(gpu) as kernels:
+            route(*arguments, gpu)
+        yield {"shared": [kernel.metadata.shared for kernel in kernels]}
 
 
 def build(case, tiles, gpu):
@@ -81,8 +95,10 @@ def _loads(assembly, hint):
     return any("ld.global" in line and hint in line for line in assembly.splitlines())
 
 
+SELECTIONS = {select.__name__: select for select in (defaults, kinds, hints, routing)}
+
 if __name__ == "__main__":
     target = GPUS[sys.argv[1]]
     for name in sys.argv[2:]:
-        for work in {"defaults": defaults, "kinds": kinds, "hints": hints}[name](target):
-            print(json.dumps({"selection": name} | build(*work, target)), flush=True)
+        for built in SELECTIONS[name](target):
+            print(json.dumps({"selection": name} | built), flush=True)

@@ -12,7 +12,7 @@ import moe
 from moe.inputs import Gradients
 from moe.kernels import passes
 from moe.reference import relative_error
-from tests.kernels.cases import ROUTINGS, Case, check_output, check_training, make_case
+from tests.support.cases import ROUTINGS, Case, check_output, check_training, make_case
 
 
 @pytest.mark.parametrize("routing", ROUTINGS)

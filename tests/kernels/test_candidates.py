@@ -11,7 +11,7 @@ from moe.kernels import passes
 from moe.reference import relative_error
 from moe.tiles.gpu import INTERPRETER
 from moe.tiles.shape import PASSES
-from tests.kernels.cases import (
+from tests.support.cases import (
     HERE,
     ON_GPU,
     ROUTINGS,
@@ -20,7 +20,7 @@ from tests.kernels.cases import (
     check_tile_training,
     make_case,
 )
-from tests.kernels.tiles import GPUS, code_path, covering, label, shape_of, sorting, usable
+from tests.support.tiles import GPUS, code_path, covering, label, shape_of, sorting, usable
 
 # The quantiser also passes over the rows that no expert wrote.
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN slice")

@@ -1,16 +1,17 @@
 """The kernels build for GPUs that are not here, and fit their shared memory."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
-from tests.kernels.cases import ON_GPU
-from tests.kernels.tiles import GPUS
+from tests.support.cases import ON_GPU
+from tests.support.processes import run_python
+from tests.support.tiles import GPUS
 
-pytestmark = pytest.mark.skipif(ON_GPU, reason="the other tests build the kernels for this GPU")
+pytestmark = [
+    pytest.mark.compiles,
+    pytest.mark.skipif(ON_GPU, reason="the other tests build the kernels for this GPU"),
+]
 
 
 @pytest.mark.parametrize(
@@ -22,17 +23,11 @@ pytestmark = pytest.mark.skipif(ON_GPU, reason="the other tests build the kernel
         ("gfx942", ["defaults", "kinds", "hints"]),
     ],
 )
-def test_the_kernels_build_and_fit(pytestconfig, arch, selections):
-    result = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_check", arch, *selections],
-        cwd=pytestconfig.rootpath,
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    passes = [json.loads(line) for line in result.stdout.splitlines()]
-    assert {built["selection"] for built in passes} == set(selections)
+def test_the_kernels_build_and_fit(arch, selections):
+    printed = run_python("-m", "tests.kernels.compile_check", arch, *selections, "routing")
+    passes = [json.loads(line) for line in printed.splitlines()]
+    assert {built["selection"] for built in passes} == {*selections, "routing"}
+    assert [len(built["shared"]) for built in passes if built["selection"] == "routing"] == [1, 1]
     for built in passes:
         assert max(built["shared"]) <= GPUS[arch].shared_memory, built
     if arch == "sm_90":

@@ -9,9 +9,9 @@ import torch
 import moe
 from moe.activations import ACTIVATIONS
 from moe.reference import relative_error
-from tests.kernels.cases import HERE, ROUTINGS, TOLERANCES, check_output, make_case
-from tests.kernels.fences import fenced
-from tests.kernels.tiles import sorting
+from tests.support.cases import HERE, ROUTINGS, TOLERANCES, check_output, make_case
+from tests.support.fences import fenced
+from tests.support.tiles import sorting
 
 FORMULAS = {
     "swiglu": lambda gate, up: gate / (1 + math.exp(-gate)) * up,

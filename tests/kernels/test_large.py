@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe.reference import relative_error
-from tests.kernels.cases import Case, check_gradients, make_case
+from tests.support.cases import Case, check_gradients, make_case
 
 pytestmark = pytest.mark.gpu
 

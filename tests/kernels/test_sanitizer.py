@@ -13,8 +13,8 @@ import torch
 
 from moe.kernels.sort import sort_thresholds
 from moe.reference import relative_error
-from tests.kernels.cases import HERE, check_gradients, make_case
-from tests.kernels.tiles import covering, kind
+from tests.support.cases import HERE, check_gradients, make_case
+from tests.support.tiles import covering, kind
 
 pytestmark = pytest.mark.gpu
 

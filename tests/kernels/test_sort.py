@@ -5,8 +5,8 @@ import torch
 
 from moe.kernels import sort
 from moe.kernels.sort import most_blocks, sort_by_expert, sort_thresholds
-from tests.kernels.cases import HERE, ON_GPU, ROUTINGS
-from tests.kernels.fences import fenced
+from tests.support.cases import HERE, ON_GPU, ROUTINGS
+from tests.support.fences import fenced
 
 
 @pytest.fixture

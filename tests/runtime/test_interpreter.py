@@ -9,7 +9,7 @@ from triton.runtime import interpreter
 from moe.kernels.overlap import await_inputs
 from moe.reference import relative_error
 from moe.runtime.launch import INTERPRETED, launch
-from tests.kernels.cases import HERE
+from tests.support.cases import HERE
 
 
 @triton.jit

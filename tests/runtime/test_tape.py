@@ -8,8 +8,8 @@ import torch
 
 from moe.kernels import passes
 from moe.ops import dispatch
-from tests.kernels.cases import HERE, make_case
-from tests.kernels.tiles import covering, label, shape_of
+from tests.support.cases import HERE, make_case
+from tests.support.tiles import covering, label, shape_of
 
 SIZES = {"hidden": 256, "inner": 128, "experts": 4, "top_k": 2}
 TOKENS = 3

@@ -14,7 +14,7 @@ from moe.tiles.counts import expected_blocks
 from moe.tiles.limits import pass_refusal
 from moe.tiles.ranking import default_tiles
 from moe.tiles.work import count_work
-from tests.kernels.tiles import GPUS
+from tests.support.tiles import GPUS
 from tuner.calibrate import __main__ as command
 from tuner.calibrate.fit import fit, read_races, regret
 from tuner.calibrate.sweep import plausible, shape_of

@@ -1,8 +1,4 @@
-import os
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +6,7 @@ import torch
 from moe.inputs import Rule
 from moe.ops.route import route, wide_logits
 from moe.reference import plain_route, relative_error
-from tests.layer.oracle import pick
+from tests.support.oracle import pick
 
 DEEPSEEK = Rule(8, "sigmoid", True, 2.5, 8, 4)
 
@@ -88,26 +84,3 @@ def test_the_operators_pass_torchs_checks(device, plain):
     assert set(results.values()) == {"SUCCESS"}
     results = torch.library.opcheck(torch.ops.moe.wide_logits_saving, (logits, logits.detach()))
     assert set(results.values()) == {"SUCCESS"}
-
-
-COMPILE = """
-import dataclasses, torch
-from moe.runtime.compile import compile_only
-from moe.kernels.route import Rule, route
-from moe.tiles.gpu import INTERPRETER
-
-for arch in ("sm_80", "sm_90", "sm_100", "gfx942"):
-    gpu = dataclasses.replace(INTERPRETER, arch=arch)
-    logits = torch.empty(3, 160, device="meta")
-    with compile_only(gpu) as kernels:
-        route(logits.bfloat16(), None, Rule(8), gpu)
-        route(logits, logits[0], Rule(8, "sigmoid", True, 2.5, 8, 4), gpu)
-    print(len(kernels))
-"""
-
-
-def test_the_kernel_compiles_for_every_gpu():
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    root = Path(__file__).parents[2]
-    output = subprocess.check_output([sys.executable, "-c", COMPILE], env=env, cwd=root, text=True)
-    assert output.split() == ["2"] * 4

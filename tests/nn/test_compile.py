@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe.reference import relative_error
-from tests.layer.oracle import BIASED, EVERYTHING, FAMILIES, assert_close, gradients, make_layer
+from tests.support.oracle import BIASED, EVERYTHING, FAMILIES, assert_close, gradients, make_layer
 
 ON_GPU = {"device": "cuda", "dtype": torch.bfloat16}
 

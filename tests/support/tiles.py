@@ -1,20 +1,19 @@
 """Tiles for the tests, always drawn from the candidates, so that a new kernel is covered too."""
 
+from omegaconf import OmegaConf
+
 from moe.tiles.candidates import candidates
 from moe.tiles.gpu import Gpu
 from moe.tiles.limits import refusal
 from moe.tiles.shape import PASSES, Shape
+from tests.support.paths import ROOT
 
-GPUS = {
-    gpu.arch: gpu
-    for gpu in (
-        Gpu("A100", "sm_80", 108, 166912, 40 * 2**20, 2.04, 312.0),
-        Gpu("L40S", "sm_89", 142, 101376, 96 * 2**20, 0.86, 362.0),
-        Gpu("H100", "sm_90", 132, 232448, 50 * 2**20, 3.35, 989.0),
-        Gpu("B200", "sm_100", 148, 232448, 126 * 2**20, 8.0, 2250.0),
-        Gpu("MI300X", "gfx942", 304, 65536, 256 * 2**20, 5.3, 1307.0),
-    )
-}
+
+def preset_gpu(name):
+    return Gpu(**OmegaConf.to_container(OmegaConf.load(ROOT / "conf" / "hw" / f"{name}.yaml")))
+
+
+GPUS = {gpu.arch: gpu for gpu in map(preset_gpu, ("a100", "l40s", "h100", "b200", "mi300x"))}
 
 
 def shape_of(hidden, inner, experts, top_k, format="bf16", gated=True):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import moe
-from tests.kernels.cases import make_case
+from tests.support.cases import make_case
 
 MISTAKES = [
     ("x", lambda x: x[:, :63], "x has shape [5, 63]: expected [tokens, 64]"),

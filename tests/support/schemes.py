@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 import moe
-from tests.kernels.cases import make_case
+from tests.support.cases import make_case
 
 SCHEMES = {
     "fp8": ("fp8", {}),

@@ -13,7 +13,7 @@ from moe.tiles.limits import pass_refusal, refusal
 from moe.tiles.ranking import default_tiles
 from moe.tiles.shape import PASSES
 from moe.tiles.tile import CACHE_MODIFIERS, EVICTION_POLICIES, Tile
-from tests.kernels.tiles import GPUS, covering, kind, shape_of
+from tests.support.tiles import GPUS, covering, kind, shape_of
 
 H100 = GPUS["sm_90"]
 BF16, FP8 = (shape_of(4096, 384, 128, 8, format) for format in ("bf16", "fp8"))
@@ -67,10 +67,10 @@ def test_hint_variants_replace_the_hint_that_a_tile_has():
 @pytest.mark.parametrize(
     ("tile", "shape", "arch", "reason"),
     [
-        (Tile(128, 256, 128, 1, 8, 4), FP8, "sm_89", "shared memory, and L40S has 101376"),
+        (Tile(128, 256, 128, 1, 8, 4), FP8, "sm_89", "shared memory, and NVIDIA L40S has 101376"),
         (Tile(64, 64, 256), FP8, "sm_90", "under one scale, 128 deep"),
         (Tile(64, 64, 128), replace(FP8, up_block=(64, 64)), "sm_90", "under one scale, 64 deep"),
-        (Tile(64, 64, 128), FP8, "sm_80", "A100 has no fp8 units"),
+        (Tile(64, 64, 128), FP8, "sm_80", "A100-SXM4-80GB has no fp8 units"),
         (Tile(8, 64, 64), BF16, "sm_90", "at least 16"),
         (Tile(16, 64, 512, num_stages=2, tma=True), BF16, "sm_90", "at most 256"),
     ],

@@ -6,7 +6,6 @@ import shlex
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import triton
@@ -19,11 +18,12 @@ from moe.tiles.kinds.grouped import DIRECT_PAIRS
 from moe.tiles.limits import pass_refusal
 from moe.tiles.ranking import default_tiles
 from moe.tiles.tile import Tile
+from tests.support.paths import SAMPLES
 from tests.tuner.fakes import LAYER
 from tuner.config import compose_job
 from tuner.job import split_shape
 
-SAMPLE = Path(__file__).parent / "samples" / "table_v1.json"
+SAMPLE = SAMPLES / "table_v1.json"
 SHAPE, GPU = split_shape(LAYER, "bf16"), INTERPRETER
 MEASURED = Provenance("measured", GPU.name, triton.__version__)
 PREDICTED = replace(MEASURED, source="predicted")
@@ -114,7 +114,7 @@ def test_writers_that_share_a_file_lose_nothing(tmp_path):
     [
         ('"format_version": 1', '"format_version": 2', "format_version is 2"),
         ('"1": {', '"one": {', "'one'"),
-        ('"1": {', '"8": {', "'8' comes twice"),
+        ('"1": {', '"8": {', "'8' appears twice"),
         ('"BLOCK_SIZE_N": 64', '"BLOCK_SIZE_N": 48', "configs.8.down: BLOCK_SIZE_N=48"),
         ('"swap"', '"swop"', "configs.1.up: unknown key 'swop'"),
         ('"grad_down"', '"grad_up"', "'grad_up'"),

@@ -16,7 +16,7 @@ from moe.inputs import Gradients, Routing
 from moe.kernels import passes
 from moe.reference import relative_error
 from moe.tiles.gpu import Gpu
-from tests.kernels.fences import fenced
+from tests.support.fences import fenced
 
 ON_GPU = torch.cuda.is_available()
 HERE = Gpu.of(torch.device("cuda" if ON_GPU else "cpu"))

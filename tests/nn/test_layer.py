@@ -2,7 +2,6 @@ import copy
 import io
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ import torch
 import moe
 from moe.formats.registry import FORMATS
 from moe.reference import relative_error
-from tests.layer.oracle import (
+from tests.support.oracle import (
     EVERYTHING,
     FAMILIES,
     SIZES,
@@ -20,6 +19,7 @@ from tests.layer.oracle import (
     gradients,
     make_layer,
 )
+from tests.support.paths import SAMPLES
 
 QUANTIZED = [name for name, format in FORMATS.items() if format.quantize]
 
@@ -184,7 +184,7 @@ def test_a_refused_format_change_loses_nothing():
 
 @pytest.mark.parametrize("sample", ["plain", "int4"])
 def test_version_1_state_dicts_load(sample, plain):
-    saved = json.loads(Path(__file__).with_name("state_dicts_v1.json").read_text())[sample]
+    saved = json.loads((SAMPLES / "state_dicts_v1.json").read_text())[sample]
     tensors = {
         name: torch.tensor(values, dtype=getattr(torch, dtype))
         for name, (dtype, values) in saved.items()

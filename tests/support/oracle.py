@@ -1,6 +1,5 @@
 """Small layers, and their maths written again, one token at a time."""
 
-from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -8,8 +7,9 @@ import torch.nn.functional as F
 
 import moe
 from moe.reference import activate, relative_error
+from tests.support.paths import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "train.py"
+EXAMPLE = ROOT / "docs" / "examples" / "train.py"
 SIZES = {"hidden_size": 64, "intermediate_size": 32, "num_experts": 4, "top_k": 2}
 BIASED = {"scoring": "sigmoid", "selection_bias": True, "router_dtype": torch.float32}
 FAMILIES = {

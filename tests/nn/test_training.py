@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from moe.reference import relative_error
-from tests.layer.oracle import (
+from tests.support.oracle import (
     BIASED,
     EVERYTHING,
     EXAMPLE,

@@ -15,8 +15,8 @@ from moe.ops import dispatch
 from moe.reference import relative_error
 from moe.tiles.shape import PASSES
 from moe.tiles.tile import KERNELS
-from tests.kernels.cases import ROUTINGS, Case, check_output, check_training, make_case
-from tests.kernels.tiles import GPUS, covering
+from tests.support.cases import ROUTINGS, Case, check_output, check_training, make_case
+from tests.support.tiles import GPUS, covering
 
 
 class Calls(TorchDispatchMode):

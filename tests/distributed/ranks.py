@@ -1,4 +1,4 @@
-"""What each process of `test_parallel` runs: every case, against the same layer in one process."""
+"""What each process of `test_parallel` runs: cases that compare with a layer in one process."""
 
 import copy
 import io
@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe
 from moe.formats.weight import shard
-from tests.layer.oracle import (
+from tests.support.oracle import (
     EVERYTHING,
     EXAMPLE,
     FAMILIES,
@@ -31,6 +31,7 @@ from tests.layer.oracle import (
     make_layer,
     plain_path,
 )
+from tests.support.paths import SAMPLES
 
 make_mesh = cache(init_device_mesh)
 serial_numbers = itertools.count()
@@ -177,6 +178,13 @@ def whole_and_own_state_dicts(world):
         assert_same_parameters(whole, fresh)
 
 
+def saved_by_v1(world):
+    saved = torch.load(SAMPLES / "split_v1" / f"{world.names}_rank{dist.get_rank()}.pt")
+    part = world.layer(**saved["options"])
+    part.load_state_dict(saved["state"])
+    assert_close({"out": part(saved["input"].to(world.device)).cpu()}, {"out": saved["output"]})
+
+
 def resumed_with_another_split(world):
     def stepped(layer, rows, optimizer=None):
         optimizer = optimizer or torch.optim.SGD(layer.parameters(), 0.1, momentum=0.9)
@@ -271,8 +279,14 @@ TRAINING = (
 )
 CASES = {
     2: {
-        "tp": (*TRAINING, whole_and_own_state_dicts, quantised, wrong_splits),
-        "ep": (*TRAINING, steps_on_the_kernels),
+        "tp": (
+            *TRAINING,
+            whole_and_own_state_dicts,
+            saved_by_v1,
+            quantised,
+            wrong_splits,
+        ),
+        "ep": (*TRAINING, saved_by_v1, steps_on_the_kernels),
         "a2a": (*TRAINING, checkpointed, steps_on_the_kernels, example),
     },
     4: {
@@ -285,7 +299,8 @@ CASES = {
 }
 
 
-def main(rank, size, folder):
+def main(rank, size, folder, cases):
+    """Run `cases`, each a mesh's names and a function. Each that passes leaves a file."""
     device = "cuda" if torch.cuda.device_count() >= size else "cpu"
     if device == "cuda":
         torch.cuda.set_device(rank)
@@ -293,11 +308,10 @@ def main(rank, size, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, (folder / "store").as_uri(), timedelta(minutes=5), size, rank)
-    for names, cases in CASES[size].items():
-        for case in cases:
-            with nullcontext() if case is steps_on_the_kernels else plain_path():
-                case(World(names, device, folder / f"{names} {case.__name__}"))
-            if rank == 0:
-                with (folder / "passed.txt").open("a") as file:
-                    print(names, case.__name__, file=file)
+    (folder / "started").touch()
+    for index, (names, case) in enumerate(cases):
+        with nullcontext() if case is steps_on_the_kernels else plain_path():
+            case(World(names, device, folder / f"{names} {case.__name__}"))
+        dist.all_reduce(torch.zeros(1))  # It has passed only when it has on every rank.
+        (folder / f"passed {index}").touch()
     dist.destroy_process_group()

@@ -1,0 +1,31 @@
+"""New interpreters, for what cannot share the tests' own: compiling, and changing global state."""
+
+import os
+import subprocess
+import sys
+
+from tests.support.paths import ROOT
+
+
+def run_process(*arguments, cwd=ROOT, **variables):
+    """`python *arguments`, which must succeed. Triton compiles there, unless `variables` object."""
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=environment | {name: str(value) for name, value in variables.items()},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done
+
+
+def run_python(*arguments, cwd=ROOT, **variables):
+    """What `run_process` printed."""
+    return run_process(*arguments, cwd=cwd, **variables).stdout
+
+
+def first_on_path(*folders):
+    """A value for PYTHONPATH."""
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))

@@ -1,0 +1,41 @@
+"""The cost model's counts and choices."""
+
+import pytest
+import torch
+
+from moe.formats.registry import FORMATS
+from moe.tiles.cost import floor_us, predict_us
+from moe.tiles.counts import expected_blocks
+from moe.tiles.limits import pass_refusal
+from moe.tiles.ranking import default_tiles
+from tests.support.tiles import GPUS
+from tuner.calibrate.sweep import shape_of
+
+H100 = GPUS["sm_90"]
+SIZES = 3072, 1024, 64, 4
+
+
+@pytest.mark.parametrize(("tokens", "height"), [(1, 16), (20, 16), (250, 16), (4096, 128)])
+def test_the_expected_row_blocks_match_drawn_routings(tokens, height):
+    draws = (torch.rand(tokens, 64).topk(4).indices.flatten().bincount() for _ in range(50))
+    drawn = sum(float((counts / height).ceil().sum()) for counts in draws) / 50
+    assert expected_blocks(shape_of(SIZES), tokens, height) == pytest.approx(drawn, rel=0.03)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("arch", GPUS)
+def test_every_default_can_run_and_is_predicted_above_the_floor(arch, format):
+    shape, gpu = shape_of(SIZES, format), GPUS[arch]
+    for tokens in (1, 100, 5000):
+        tiles = default_tiles(shape, tokens, gpu)
+        assert pass_refusal(tiles, shape, tokens, gpu) is None
+        work = expected_blocks(shape, tokens, tokens), shape.local_rows(tokens)
+        floor = floor_us(shape, tokens, *work, gpu.tb_per_s, 2 * gpu.tflops)
+        assert predict_us(tiles, shape, tokens, gpu) > floor
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp8"])
+def test_one_token_is_not_sorted_and_a_long_prompt_takes_the_hopper_kernels(format):
+    one, many = (default_tiles(shape_of(SIZES, format), n, H100) for n in (1, 16384))
+    assert not one["up"].sorts
+    assert many["up"].kernel == "hopper"
