@@ -6,6 +6,7 @@ from moe.functional import fused_experts
 from moe.nn.layer import MoELayer
 from moe.nn.router import RouterStats
 
+__version__ = "0.1.0"
 __all__ = [
     "MoELayer",
     "OptimizerState",
