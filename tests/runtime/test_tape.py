@@ -8,6 +8,7 @@ import torch
 
 from moe.kernels import passes
 from moe.ops import dispatch
+from moe.runtime import tape
 from tests.support.cases import HERE, make_case
 from tests.support.tiles import covering, label, shape_of
 
@@ -67,3 +68,47 @@ def test_a_tape_keeps_no_tensor_alive(device):
     del case
     assert dispatch._tape.cache_info().currsize == 1
     assert [reference() for reference in references] == [None] * 4
+
+
+@pytest.mark.parametrize(
+    "dropped",
+    [
+        lambda out: out.mul_(2),
+        lambda out: out + 1,
+        lambda out: out.T.contiguous(),
+        lambda out: out.float(),
+        lambda out: torch.zeros_like(out),
+    ],
+    ids=["in place", "new tensor", "copying view", "cast", "fill"],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_recording_refuses_what_it_cannot_replay(device, monkeypatch, dropped, mode):
+    forward = passes.forward
+    monkeypatch.setattr(passes, "forward", lambda *args: dropped(forward(*args)))
+    dispatch._tape.cache_clear()
+    with mode(), pytest.raises(NotImplementedError, match="would drop aten"):
+        make_case(device).run()
+
+
+def test_a_changed_launcher_warns_once_and_launches_directly(device, monkeypatch):
+    def record(launches, kernel, grid, options, *args):
+        launches.append(tape._Launch(lambda: None, args))  # It takes other arguments.
+
+    case = make_case(device)
+    expected = case.run()
+    monkeypatch.setattr(tape, "_record", record)
+    monkeypatch.setattr(dispatch, "_replaying", True)
+    dispatch._tape.cache_clear()
+    with pytest.warns(UserWarning, match="launching directly") as caught:
+        outputs = case.run(), case.run()
+    dispatch._tape.cache_clear()
+    assert len(caught) == 1
+    assert expected.any() and all(torch.equal(out, expected) for out in outputs)
+
+
+def test_a_fault_of_the_pass_is_not_blamed_on_the_launcher(device, monkeypatch):
+    monkeypatch.setattr(passes, "forward", lambda: None)
+    dispatch._tape.cache_clear()
+    with pytest.raises(TypeError, match="positional arguments"):
+        make_case(device).run()
+    assert dispatch._replaying
