@@ -1,4 +1,4 @@
-# The fields and their defaults are in tuner/schema.py.
+# The fields and their defaults are in tuner/config/schema.py.
 defaults:
   - schema
   - model: null
@@ -16,7 +16,7 @@ hydra:
     dir: ${out}/logs/${now:%Y-%m-%d_%H-%M-%S_%f}
   callbacks:
     summary:
-      _target_: tuner.summary.SweepSummary
+      _target_: tuner.cli.sweep.SweepSummary
   job_logging:
     root:
       level: WARNING

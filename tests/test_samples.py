@@ -19,7 +19,7 @@ from tests.support.processes import run_python
 from tests.support.tiles import GPUS
 from tuner.bench.report import markdown
 from tuner.bench.results import Results
-from tuner.journal import read_journal
+from tuner.tune.journal import read_journal
 
 STATE_DICTS = sorted((SAMPLES / "state_dicts_v1").glob("*.pt"))
 

@@ -11,10 +11,10 @@ import hydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
-from tuner.app import run_job
-from tuner.compat import translate
-from tuner.schema import CONF, Config
-from tuner.summary import SweepSummary
+from tuner.cli.app import run_job
+from tuner.cli.arguments import translate
+from tuner.cli.sweep import SweepSummary
+from tuner.config.schema import CONF, Config
 
 _SWEEP_FLAGS = ("--multirun", "-m")
 _INTERRUPTED = 130

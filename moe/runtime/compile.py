@@ -4,11 +4,13 @@ import hashlib
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime import Autotuner
 from triton.runtime.jit import JITFunction
 
 from moe.runtime.launch import diverted
@@ -67,6 +69,22 @@ def listing(gpu: Gpu) -> Iterator[dict[str, Callable[[], Any]]]:
         yield kernels
 
 
+@contextmanager
+def every_configuration() -> Iterator[None]:
+    """Make autotuned kernels compile all their configurations, and time none."""
+
+    def compile_all(kernel: Any, *args: Any, warmup: bool, **options: Any) -> Any:
+        return kernel.warmup(*args, **options)
+
+    with patch.object(Autotuner, "run", compile_all):
+        yield
+
+
+def autotuned_kernels(module: ModuleType) -> list[Any]:
+    """The module's kernels that are under `triton.autotune`."""
+    return [value for value in vars(module).values() if isinstance(value, Autotuner)]
+
+
 def is_build_failure(error: BaseException) -> bool:
     """Whether Triton's compiler raised it, or the binary does not fit the GPU."""
     frames = traceback.walk_tb(error.__traceback__)
@@ -82,6 +100,13 @@ def build_launcher(binary: Any) -> None:
             from triton.backends.nvidia.driver import CudaLauncher
 
             CudaLauncher(binary.src, binary.metadata)
+
+
+def hash_compiler() -> None:
+    """Triton hashes its own files before its first compilation. Forks inherit the result."""
+    from triton.runtime.cache import triton_key
+
+    triton_key()
 
 
 def load(binary: Any) -> None:

@@ -20,7 +20,8 @@ import torch
 from moe.runtime.interpreter import exact_arithmetic
 from tests.servers.common import make_target
 from tests.servers.test_targets import SGLANG_NAMES, TILE, VLLM_NAMES
-from tuner.targets import get_target, sglang_kernel, vllm_kernel
+from tuner.servers import sglang, vllm
+from tuner.targets import get_target
 from tuner.targets.base import Cell, Result
 
 TINY = "hw=h100 model.hidden_size=256 model.intermediate_size=384 model.num_experts=4 model.top_k=2"
@@ -71,10 +72,10 @@ def vllm_on(gpu):
         depth = block_shape[1] if block_shape else 0
         return quantize(A, depth, per_act_token_quant) if quant_dtype else (A, None)
 
-    kernels = vllm_kernel.load().kernels
+    kernels = vllm.load().kernels
     kernels.get_device_name_as_file_name.cache_clear()
     with ExitStack() as stack:
-        stack.enter_context(vllm_kernel.pretending(gpu))
+        stack.enter_context(vllm.as_if_on(gpu))
         stack.enter_context(patch.object(kernels, "moe_kernel_quantize_input", inputs))
         stack.enter_context(patch.object(kernels, "moe_align_block_size", sort))
         stack.enter_context(patch.object(kernels, "apply_moe_activation", activate))
@@ -84,8 +85,8 @@ def vllm_on(gpu):
 
 @contextmanager
 def sglang_on(gpu):
-    kernels = sglang_kernel.load().kernels
-    package = sglang_kernel.load().package.__name__
+    kernels = sglang.load().kernels
+    package = sglang.load().package.__name__
     lookup, calls = (
         importlib.import_module(f"{package}.{name}")
         for name in ("fused_moe_triton_config", "fused_moe")

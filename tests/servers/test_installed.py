@@ -5,20 +5,16 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.servers.common import run_python
 from tests.servers.test_targets import SGLANG_NAMES, VLLM_NAMES
+from tests.support.processes import run_python
 
 SHAPE = (
     *("model.hidden_size=512", "model.intermediate_size=256", "model.num_experts=16"),
     *("model.top_k=2", "dtype=fp8"),
 )
 
-
-def needs(package):
-    return pytest.mark.skipif(find_spec(package) is None, reason=f"{package} is not installed")
-
-
-SERVERS = [pytest.param(package, marks=needs(package)) for package in ("vllm", "sglang")]
+NEEDS_SGLANG = pytest.mark.skipif(find_spec("sglang") is None, reason="sglang is not installed")
+SERVERS = [pytest.param("vllm", marks=pytest.mark.vllm), pytest.param("sglang", marks=NEEDS_SGLANG)]
 
 
 @pytest.mark.parametrize("server", SERVERS)
@@ -28,6 +24,7 @@ def test_the_servers_loader_reads_our_files_and_its_kernel_takes_our_arguments(t
     assert output.count("read E=") == len(VLLM_NAMES if server == "vllm" else SGLANG_NAMES)
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize("server", SERVERS)
 def test_predicted_tiles_are_compiled_for_the_absent_gpu(tmp_path, server):
     arguments = f"target={server}", "hw=b200", "batch_sizes=64", "workers=1", f"out={tmp_path}"
@@ -39,9 +36,9 @@ def test_predicted_tiles_are_compiled_for_the_absent_gpu(tmp_path, server):
 
 
 @pytest.mark.gpu
-@needs("vllm")
+@pytest.mark.vllm
 def test_vllm_given_the_folder_logs_that_it_uses_our_file(tmp_path):
     arguments = *SHAPE, "batch_sizes=[1,64]", "max_trials=3", "workers=2", f"out={tmp_path}"
-    output = run_python("-m", "tests.servers.served", " ".join(arguments))
+    output = run_python("-m", "tuner.cli.verify_vllm", " ".join(arguments))
     (path,) = tmp_path.glob("tuned/vllm/E=*.json")
     assert f"Using configuration from {path} for MoE layer" in output

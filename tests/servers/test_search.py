@@ -6,12 +6,12 @@ import statistics
 
 import pytest
 
-from tests.servers.calibrate import GUESS, slowdowns
 from tests.servers.common import RECORDED, TRIALS, make_target, replaying
+from tuner.calibrate.server_fit import GUESS, slowdowns
 from tuner.errors import TunerError
+from tuner.servers.common import ServerTile
 from tuner.targets.base import Cell
-from tuner.targets.server_kernel import ServerTile
-from tuner.tune import tune
+from tuner.tune.runner import tune
 
 HEADING, *ROWS = TRIALS.read_text().splitlines()[:40]
 

@@ -12,9 +12,10 @@ from moe.tables.server_names import VLLM
 from moe.tiles.ranking import BATCH_SIZES
 from tests.servers.common import ENTRY, make_target
 from tuner.errors import TunerError
-from tuner.targets import get_target, server_kernel
+from tuner.servers import common
+from tuner.servers.common import ServerTile
+from tuner.targets import get_target
 from tuner.targets.base import Cell, Result
-from tuner.targets.server_kernel import ServerTile
 
 FP8 = ",dtype=fp8_w8a8"
 VLLM_NAMES = {
@@ -141,7 +142,7 @@ def test_what_a_server_cannot_do_is_refused(overrides, message):
 
 
 def test_measuring_without_the_server_gets_an_install_hint(monkeypatch):
-    monkeypatch.setattr(server_kernel, "find_spec", lambda name: None)
+    monkeypatch.setattr(common, "find_spec", lambda name: None)
     job = replace(make_target(SMALL, "target=vllm").job, device="cuda:0")
     with pytest.raises(TunerError, match="pip install vllm"):
         get_target(job).versions()
@@ -153,6 +154,4 @@ def test_a_moved_entry_point_names_the_release_tested(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # so that it is restored
     with pytest.raises(TunerError, match=r"override_config.*tested with vLLM 0\.35\.0"):
-        server_kernel.import_from(
-            replace(VLLM, package="later_vllm"), "fused_moe", "override_config"
-        )
+        common.import_from(replace(VLLM, package="later_vllm"), "fused_moe", "override_config")

@@ -20,8 +20,8 @@ from moe.tiles.ranking import default_tiles
 from moe.tiles.tile import Tile
 from tests.support.paths import SAMPLES
 from tests.tuner.fakes import LAYER
-from tuner.config import compose_job
-from tuner.job import split_shape
+from tuner.config.compose import compose_job
+from tuner.config.job import split_shape
 
 SAMPLE = SAMPLES / "table_v1.json"
 SHAPE, GPU = split_shape(LAYER, "bf16"), INTERPRETER

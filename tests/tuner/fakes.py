@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from moe import reference
-from moe.tables.table import write_atomically
+from moe.tables.files import write_atomically
 from moe.tiles.gpu import INTERPRETER
-from tuner.job import Job, split_shape
+from tuner.config.job import Job, split_shape
 from tuner.targets.base import Target
 from tuner.targets.moe import MoeTarget
 from tuner.timing import Ceilings

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tuner.job import Job
+    from tuner.config.job import Job
 
 
 def run(job: "Job") -> str:

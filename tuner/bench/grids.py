@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from moe.formats.registry import FORMATS
 from moe.tiles.ranking import BATCH_SIZES
-from tuner.bench.options import chosen
-from tuner.config import compose_job
-from tuner.job import Job, split_shape
+from tuner.config.compose import compose_job
+from tuner.config.job import Job, split_shape
+from tuner.config.schema import chosen
 
 TOKENS = (1, 8, 64, 256, 1024, 4096, 16384)
 # model, format, tp, ep

@@ -7,30 +7,32 @@ from typing import NamedTuple
 from moe.formats.registry import FORMATS
 from moe.inputs import Gradients
 from moe.reference import relative_error
-from tuner.backward import backward_error
-from tuner.bench import grouped_mm, layer, liger, meters, vllm_peers
-from tuner.bench.contenders import MOE, MOE_TRAINING, UNTUNED, Cell, Contender
+from tuner.bench import meters
+from tuner.bench.contenders import grouped_mm, layer, liger, vllm
+from tuner.bench.contenders.base import Contender, Problem
+from tuner.bench.contenders.ours import MOE, MOE_TRAINING, UNTUNED
 from tuner.bench.grids import Case
 from tuner.timing import Run
+from tuner.workload.gradients import backward_error
 
 _GRADIENT_SLACK = 2  # Gradients pass through twice the roundings.
 
 
-def _output_error(cell: Cell, run: Run) -> float:
-    return cell.batch.error(run)
+def _output_error(problem: Problem, run: Run) -> float:
+    return problem.batch.error(run)
 
 
-def _training_error(cell: Cell, run: Run) -> float:
+def _training_error(problem: Problem, run: Run) -> float:
     """The worst over the output and all four gradients."""
-    index = cell.batch.checked[0]
-    out, topk_weights = run(index), cell.batch.calls[index].routing.topk_weights
-    found: Gradients = cell.gradients(index, out)
+    index = problem.batch.checked[0]
+    out, topk_weights = run(index), problem.batch.calls[index].routing.topk_weights
+    found: Gradients = problem.gradients(index, out)
     assert found.topk_weights is not None
-    # The output is linear in the gates, so it gives their gradient's sum for each token.
-    by_token = (out.detach().float() * cell.grad_out).sum(1)
+    # The output is linear in the top-k weights, so it gives each token's sum of their gradient.
+    by_token = (out.detach().float() * problem.grad_out).sum(1)
     errors = [
-        cell.batch.error(lambda _: out),
-        backward_error(cell.batch, lambda _: found),
+        problem.batch.error(lambda _: out),
+        backward_error(problem.batch, lambda _: found),
         relative_error((found.topk_weights * topk_weights).sum(1), by_token),
     ]
     return max(errors)
@@ -40,7 +42,7 @@ class Measure(NamedTuple):
     # Those that compile in this process come first, while the pool compiles for the others.
     contenders: Mapping[str, Contender]
     meters: Mapping[str, meters.Meter]  # by unit; the first one picks a contender's best entry
-    error: Callable[[Cell, Run], float] = _output_error
+    error: Callable[[Problem, Run], float] = _output_error
     tokens: Callable[[Case], list[int]] = lambda case: list(case.tokens)
     slack: float = 1  # times the workload's tolerance
     trains: bool = False
@@ -70,11 +72,11 @@ def _training_tokens(case: Case) -> list[int]:
 MEASURES = {
     "time": Measure(
         {
-            "deep_gemm": vllm_peers.DEEP_GEMM,
+            "deep_gemm": vllm.DEEP_GEMM,
             "grouped_mm": grouped_mm.EAGER,
             "grouped_mm_compiled": grouped_mm.COMPILED,
-            "vllm": vllm_peers.OWN,
-            "vllm_tuned": vllm_peers.TUNED,
+            "vllm": vllm.OWN,
+            "vllm_tuned": vllm.TUNED,
             "moe_untuned": UNTUNED,
             "moe": MOE,
         },
@@ -86,9 +88,9 @@ MEASURES = {
         layer.error,
         _layer_tokens,
     ),
-    "memory": Measure({"vllm": vllm_peers.OWN, "moe": MOE}, {"bytes": meters.peak_memory}),
+    "memory": Measure({"vllm": vllm.OWN, "moe": MOE}, {"bytes": meters.peak_memory}),
     "host": Measure(
-        {"vllm": vllm_peers.OWN, "moe": MOE},
+        {"vllm": vllm.OWN, "moe": MOE},
         {"us": meters.host_time},
         tokens=partial(_up_to, 1024),
         needs_quiet_host=True,

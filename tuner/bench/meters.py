@@ -6,10 +6,10 @@ from functools import cache
 
 import torch
 
-from tuner.bench.contenders import Cell
+from tuner.bench.contenders.base import Problem
 from tuner.timing import GraphClock, Lap, Run
 
-Meter = Callable[[Cell, Run], Lap]
+Meter = Callable[[Problem, Run], Lap]
 
 _HOST_CALLS = 32  # few enough that the launch queue never fills
 _HEAD_START_CYCLES = 2_000_000
@@ -20,15 +20,15 @@ def _clock() -> GraphClock:
     return GraphClock()
 
 
-def graph_time(cell: Cell, run: Run) -> Lap:
-    calls = len(cell.batch.calls)
+def graph_time(problem: Problem, run: Run) -> Lap:
+    calls = len(problem.batch.calls)
     run(calls - 1)  # Nothing may compile or load during a capture.
     return _clock().record(run, calls)
 
 
-def host_time(cell: Cell, run: Run) -> Lap:
+def host_time(problem: Problem, run: Run) -> Lap:
     """How long an eager call keeps Python busy."""
-    calls = len(cell.batch.calls)
+    calls = len(problem.batch.calls)
 
     def lap() -> float:
         torch.cuda.synchronize()
@@ -40,16 +40,16 @@ def host_time(cell: Cell, run: Run) -> Lap:
     return lap
 
 
-def step_time(cell: Cell, run: Run) -> Lap:
+def step_time(problem: Problem, run: Run) -> Lap:
     """Forward plus backward, eagerly: a peer that waits for the host cannot be captured."""
-    calls = len(cell.batch.calls)
+    calls = len(problem.batch.calls)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def lap() -> float:
         torch.cuda._sleep(_HEAD_START_CYCLES)  # In training the host runs ahead of the GPU.
         start.record()
         for index in range(calls):
-            cell.gradients(index, run(index))
+            problem.gradients(index, run(index))
         end.record()
         end.synchronize()
         return start.elapsed_time(end) * 1e3 / calls
@@ -57,7 +57,7 @@ def step_time(cell: Cell, run: Run) -> Lap:
     return lap
 
 
-def peak_memory(cell: Cell, run: Run) -> Lap:
+def peak_memory(problem: Problem, run: Run) -> Lap:
     """The most that a call holds at once, its output included."""
 
     def lap() -> float:
@@ -69,7 +69,7 @@ def peak_memory(cell: Cell, run: Run) -> Lap:
     return lap
 
 
-def kept_memory(cell: Cell, run: Run) -> Lap:
+def kept_memory(problem: Problem, run: Run) -> Lap:
     """What the forward pass leaves behind for the backward pass, beyond inputs and output."""
 
     def lap() -> float:

@@ -1,12 +1,13 @@
 """A measure's results as Markdown. Nothing here needs a GPU."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
 from statistics import geometric_mean
 
-from moe.tables.table import write_atomically
+from moe.tables.files import write_atomically
 from tuner.bench.results import OURS, Results, Row
+from tuner.output import Rows, can_plot, figure, format_versions, markdown_table
 
 Value = Callable[[Row], float | None]
 
@@ -24,12 +25,10 @@ _UNITS = {"us": ("us", 1), "bytes": ("MiB", 2**20)}
 def write_report(results: Results, path: Path) -> str:
     """Write the Markdown and the plot beside the JSON file at `path`; return the Markdown."""
     text = markdown(results)
-    if find_spec("matplotlib") is None:
+    if not can_plot():
         text += "\nThere is no plot, since matplotlib is not installed.\n"
     elif _defined(results.rows, gain(results)):
-        from tuner.bench.plot import draw
-
-        draw(results, gain(results), path.with_suffix(".png"))
+        _draw(results, path.with_suffix(".png"))
         text += f"\n![{_TITLES[results.measure]}]({path.with_suffix('.png').name})\n"
     write_atomically(path.with_suffix(".md"), text)
     return f"{text}\nWritten to {path.with_suffix('.md')}, from {path.name}"
@@ -68,7 +67,7 @@ def progress(results: Results, row: Row) -> str:
 
 
 def markdown(results: Results) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
+    versions = format_versions(results.versions)
     parts = [
         f"# {_TITLES[results.measure]}",
         f"Measured on {results.device}, with {results.routing} routing; {versions}.",
@@ -197,6 +196,23 @@ def _cell(row: Row) -> str:
     return f"{row.shape} at T={row.tokens}"
 
 
-def _table(heading: Sequence[str], body: Sequence[Sequence[str]]) -> str:
-    rule = ["---", *["---:"] * (len(heading) - 1)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in (heading, rule, *body)) if body else ""
+def _table(heading: Sequence[str], body: Rows) -> str:
+    return markdown_table([heading, *body]) if body else ""
+
+
+def _draw(results: Results, path: Path) -> None:
+    """Our gain over the best peer, for each shape, by token count."""
+    value, counts = gain(results), sorted({row.tokens for row in results.rows})
+    with figure(path, dpi=130, figsize=(8, 4.5), layout="constrained") as axes:
+        for (name, rows), marker in zip(results.shapes.items(), cycle("os^Dv<>P")):
+            if points := sorted((row.tokens, ratio) for row in rows if (ratio := value(row))):
+                axes.plot(*zip(*points, strict=True), marker=marker, label=name)
+        axes.axhline(1, color="black", linewidth=1)
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(counts, labels=map(str, counts), rotation=45 * (len(counts) > 10))
+        axes.set_xlabel("Tokens")
+        axes.set_ylabel(f"Best peer's {'memory' if results.unit == 'bytes' else 'time'} / ours")
+        axes.set_title(f"{results.device}: {results.measure}, {results.routing} routing")
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small", ncols=2)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe.tables.table import write_atomically
+from moe.tables.files import write_atomically
 from tuner.errors import TunerError
 
 FORMAT_VERSION = 1

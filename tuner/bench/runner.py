@@ -1,8 +1,7 @@
 """Runs the chosen measures over the chosen shapes, saving each row as it ends."""
 
-import re
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -11,19 +10,21 @@ from pathlib import Path
 
 import torch
 import torch._dynamo
-import triton
 
-from moe.tables.lookup import table_paths, tables_from, tuned_tiles, user_folders
+import moe
+from moe.tables.lookup import table_paths, tables_from, tuned_tiles
 from tuner import timing
-from tuner.bench import vllm_peers
-from tuner.bench.contenders import Cell, Contender, NotApplicableError
+from tuner.bench.contenders import vllm
+from tuner.bench.contenders.base import Contender, NotApplicableError, Problem
 from tuner.bench.grids import Case, cases
 from tuner.bench.measures import MEASURES, Measure
-from tuner.bench.precompile import Wait, compiling
 from tuner.bench.report import headline, progress, write_report
 from tuner.bench.results import OURS, Reading, Results, Row
+from tuner.config.job import Job
 from tuner.errors import TunerError, one_line
-from tuner.job import Job
+from tuner.output import base_versions, safe_name
+from tuner.workers.compile_pool import DryRun
+from tuner.workers.forked_pool import Wait, compiling
 
 
 def run_benchmarks(job: Job) -> str:
@@ -33,9 +34,11 @@ def run_benchmarks(job: Job) -> str:
     stem += f"_{job.model}" if job.bench.grid == "formats" and not job.bench.name else ""
     paths = {name: _path(job, stem, name) for name in results}
     with (
-        tables_from([job.out / "tuned" / "moe", *user_folders()]),
+        tables_from(job.layer_folders),
         torch.cuda.device(-1 if job.device == "cpu" else job.device),
-        torch._dynamo.config.patch(recompile_limit=256),  # A compiled peer compiles for each cell.
+        torch._dynamo.config.patch(
+            recompile_limit=256
+        ),  # A compiled peer compiles for each problem.
     ):
         try:
             _measure_all(job, chosen, results, paths)
@@ -63,7 +66,7 @@ def _checked_cases(job: Job) -> list[Case]:
         )
     try:
         for case in chosen:
-            vllm_peers.tuned_files(case.job)
+            vllm.tuned_files(case.job)
     except ValueError as error:
         raise TunerError(str(error)) from error
     return chosen
@@ -73,18 +76,18 @@ def _measure_all(
     job: Job, chosen: list[Case], results: dict[str, Results], paths: dict[str, Path]
 ) -> None:
     started = time.monotonic()
-    rehearsals = {key: task for case in chosen for key, task in _rehearsals(case).items()}
-    with compiling(job, rehearsals) as wait:
+    dry_runs = {key: task for case in chosen for key, task in _dry_runs(case).items()}
+    with compiling(dry_runs, job.gpu, job.workers, job.timeout_s) as wait:
         for case in chosen:
             workload = case.job.workload()
             for name, found in results.items():
                 for tokens in MEASURES[name].tokens(case):
-                    cell = Cell(case, workload.batch(tokens))
-                    found.rows.append(row := _measure_cell(cell, name, wait))
+                    problem = Problem(case, workload.batch(tokens))
+                    found.rows.append(row := _measure(problem, name, wait))
                     if name == "time":
                         rates = timing.ceilings()
                         found.ceilings = rates._asdict()
-                        row.floor_us = cell.batch.floor_us(*rates.rates(case.job.format))
+                        row.floor_us = problem.batch.floor_us(*rates.rates(case.job.format))
                     found.write(paths[name])
                     print(
                         f"[{time.monotonic() - started:4.0f} s] {progress(found, row)}", flush=True
@@ -93,15 +96,15 @@ def _measure_all(
             torch.cuda.empty_cache()
 
 
-def _rehearsals(case: Case) -> dict[Hashable, Callable[[], object]]:
+def _dry_runs(case: Case) -> dict[Hashable, DryRun]:
     workload = case.job.workload("meta")
-    found: dict[Hashable, Callable[[], object]] = {}
+    found: dict[Hashable, DryRun] = {}
     for name in case.job.bench.measures:
         for tokens in MEASURES[name].tokens(case):
-            cell = Cell(case, workload.batch(tokens))
+            problem = Problem(case, workload.batch(tokens))
             for who, contender in _contenders(case.job, MEASURES[name]).items():
-                if contender.rehearse:
-                    found[case.name, name, tokens, who] = partial(contender.rehearse, cell)
+                if contender.dry_run:
+                    found[case.name, name, tokens, who] = partial(contender.dry_run, problem)
     return found
 
 
@@ -110,21 +113,21 @@ def _contenders(job: Job, measure: Measure) -> dict[str, Contender]:
     return {name: contender for name, contender in measure.contenders.items() if name in wanted}
 
 
-def _measure_cell(cell: Cell, name: str, wait: Wait) -> Row:
-    measure, (case, batch) = MEASURES[name], (cell.case, cell.batch)
+def _measure(problem: Problem, name: str, wait: Wait) -> Row:
+    measure, (case, batch) = MEASURES[name], (problem.case, problem.batch)
     row = Row(case.name, asdict(batch.shape), batch.tokens)
     pass_name = "backward" if measure.trains else "forward"
-    if tuned_tiles(batch.shape, batch.tokens, cell.job.gpu, pass_name):
-        row.tables = [path.name for path in table_paths(batch.shape, cell.job.gpu)]
+    if tuned_tiles(batch.shape, batch.tokens, problem.job.gpu, pass_name):
+        row.tables = [path.name for path in table_paths(batch.shape, problem.job.gpu)]
     with torch.set_grad_enabled(measure.trains):
         entries: dict[tuple[str, str], tuple[float, dict[str, timing.Lap]]] = {}
-        for who, contender in _contenders(cell.job, measure).items():
+        for who, contender in _contenders(problem.job, measure).items():
             wait((case.name, name, batch.tokens, who))
-            for label, entry in _enter(cell, measure, who, contender, row).items():
+            for label, entry in _enter(problem, measure, who, contender, row).items():
                 entries[who, label] = entry
         if measure.needs_quiet_host:
             wait(None)
-        rounds = cell.job.bench.rounds
+        rounds = problem.job.bench.rounds
         read = {
             unit: timing.take_turns({key: laps[unit] for key, (_, laps) in entries.items()}, rounds)
             for unit in measure.meters
@@ -138,23 +141,23 @@ def _measure_cell(cell: Cell, name: str, wait: Wait) -> Row:
 
 
 def _enter(
-    cell: Cell, measure: Measure, who: str, contender: Contender, row: Row
+    problem: Problem, measure: Measure, who: str, contender: Contender, row: Row
 ) -> dict[str, tuple[float, dict[str, timing.Lap]]]:
     """The error and the laps of each entry whose output is right. `row` is told of the others."""
     try:
-        runs = contender.entries(cell)
+        runs = contender.entries(problem)
     except NotApplicableError as reason:
         row.skipped[who] = str(reason)
         return {}
     except Exception as error:
         row.failed[who] = one_line(error)
         return {}
-    passed, tolerance = {}, cell.batch.tolerance * measure.slack
+    passed, tolerance = {}, problem.batch.tolerance * measure.slack
     for label, run in runs.items():
         try:
-            if not (difference := measure.error(cell, run)) < tolerance:
+            if not (difference := measure.error(problem, run)) < tolerance:
                 raise ArithmeticError(f"its relative error is {difference:.3g}, over {tolerance:g}")
-            laps = {unit: meter(cell, run) for unit, meter in measure.meters.items()}
+            laps = {unit: meter(problem, run) for unit, meter in measure.meters.items()}
             passed[label] = difference, laps
         except Exception as error:
             row.failed[who] = one_line(error) + (f" [{label}]" if label else "")
@@ -162,8 +165,8 @@ def _enter(
 
 
 def _empty_results(job: Job, measure: str) -> Results:
-    versions = {"torch": str(torch.__version__), "triton": triton.__version__}
-    for package in ("moe", "vllm", "liger-kernel"):
+    versions = base_versions() | {"moe": moe.__version__}
+    for package in ("vllm", "liger-kernel"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return Results(measure, job.gpu.name, job.routing, job.command, versions)
@@ -171,4 +174,4 @@ def _empty_results(job: Job, measure: str) -> Results:
 
 def _path(job: Job, stem: str, measure: str) -> Path:
     name = "_".join([stem, measure, Path(job.routing).stem, job.gpu.name])
-    return job.out / "bench" / (re.sub(r"[^\w-]+", "_", name) + ".json")
+    return job.out / "bench" / (safe_name(name) + ".json")

@@ -1,1 +1,1 @@
-"""Calibrates the cost model: times every candidate of each GEMM alone, then fits the constants."""
+"""Fits the constants of the two cost models: that of our kernels, and that of the servers'."""

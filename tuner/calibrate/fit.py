@@ -19,48 +19,48 @@ _PULL = 1e-3  # towards the starting values, for the constants that the trials s
 _LEAST = {"read": 1.0, "matrix": 1.0, "blend": 2.0}
 
 
-class Trial(NamedTuple):
+class Sample(NamedTuple):
     kind: str
     work: Work
     us: float
 
 
-Race = list[Trial]  # the tiles of one GEMM at one size
+SampleGroup = list[Sample]  # the tiles of one GEMM at one size
 
 
-def read_races(paths: Iterable[Path]) -> list[Race]:
-    races = []
+def read_samples(paths: Iterable[Path]) -> list[SampleGroup]:
+    groups = []
     for line in (line for path in paths for line in path.read_text().splitlines()):
         cell = json.loads(line)
         blocks = {name: tuple(cell["shape"][name]) for name in ("up_block", "down_block")}
         problem = Shape(**cell["shape"] | blocks), cell["tokens"], Gpu(**cell["gpu"])
         timed = [(Tile.from_json(tile), us) for tile, us in cell["trials"]]
-        races.append(
-            [Trial(t.cost_class, count_work(cell["gemm"], t, *problem), us) for t, us in timed]
+        groups.append(
+            [Sample(t.cost_class, count_work(cell["gemm"], t, *problem), us) for t, us in timed]
         )
-    return [race for race in races if race]
+    return [group for group in groups if group]
 
 
-def fit(races: Sequence[Race]) -> dict[str, Constants]:
+def fit(groups: Sequence[SampleGroup]) -> dict[str, Constants]:
     """Least squares on log time. A tile counts more the nearer it came to winning."""
-    samples: dict[str, list[tuple[Trial, float]]] = {}
-    for race in races:
-        best = min(trial.us for trial in race)
-        for trial in race:
-            samples.setdefault(trial.kind, []).append((trial, (best / trial.us) ** 3))
-    return {kind: _fit_kind(samples[kind]) for kind in sorted(samples)}
+    by_kind: dict[str, list[tuple[Sample, float]]] = {}
+    for group in groups:
+        best = min(sample.us for sample in group)
+        for sample in group:
+            by_kind.setdefault(sample.kind, []).append((sample, (best / sample.us) ** 3))
+    return {kind: _fit_kind(by_kind[kind]) for kind in sorted(by_kind)}
 
 
-def regret(races: Sequence[Race], constants: Mapping[str, Constants]) -> float:
+def regret(groups: Sequence[SampleGroup], constants: Mapping[str, Constants]) -> float:
     """The time of the tile that the model picks over that of the best, as a geometric mean."""
     return statistics.geometric_mean(
-        min(race, key=lambda trial: time_us(trial.work, constants[trial.kind])).us
-        / min(trial.us for trial in race)
-        for race in races
+        min(group, key=lambda sample: time_us(sample.work, constants[sample.kind])).us
+        / min(sample.us for sample in group)
+        for group in groups
     )
 
 
-def _fit_kind(samples: Sequence[tuple[Trial, float]]) -> Constants:
+def _fit_kind(samples: Sequence[tuple[Sample, float]]) -> Constants:
     table = torch.tensor([(*t.work, t.us, weight) for t, weight in samples], dtype=torch.float64).T
     work, measured, weights = Work(*table[:-2]), table[-2], table[-1] / table[-1].sum()
     start = torch.tensor(Constants(), dtype=torch.float64)

@@ -17,7 +17,7 @@ from moe.kernels.up import project_up
 from moe.tiles.gpu import Gpu
 from moe.tiles.tile import Tile
 from tuner.timing import Run
-from tuner.workload import Batch
+from tuner.workload.batches import Batch
 
 
 class Stages:
@@ -41,7 +41,7 @@ class Stages:
         return run
 
     def _plan(self, tile: Tile) -> list[Plan]:
-        ids = [context.routing.ids for context in self._batch.calls]
+        ids = [call.routing.ids for call in self._batch.calls]
         if not tile.sorts:
             return [Plan(each) for each in ids]
         if tile.block_m not in self._plans:
@@ -70,7 +70,7 @@ class Stages:
         if (group := fp8_group(down, tile)) not in self._quantized:
             self._quantized[group] = prepare(Rows(self._hidden), down, 1, tile, self._gpu)[0]
         hidden = self._quantized[group]
-        if tile.kernel == "vector":
+        if tile.kind.combines:
             return project_and_combine(hidden, down, inputs.routing.topk_weights, context, tile)
         return project_down(hidden, down, inputs.x.dtype, context, tile)
 

@@ -1,34 +1,34 @@
 """Times the candidates of each GEMM on the GPU present, and appends them to a file of trials."""
 
+import asyncio
 import json
 import logging
-import multiprocessing
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from triton.errors import TritonError
 
-from moe.runtime.compile import compile_only
 from moe.tiles.candidates import candidates
 from moe.tiles.gpu import Gpu
 from moe.tiles.limits import refusal
 from moe.tiles.shape import BACKWARD, FORWARD, Shape
 from moe.tiles.tile import Tile
 from tuner.calibrate.stages import Stages
-from tuner.job import split_shape
-from tuner.processes import start_server
+from tuner.config.job import split_shape
 from tuner.timing import GraphClock, Run, race
-from tuner.workload import Workload
+from tuner.workers.compile_pool import CompilePool, DryRun, compile_workers
+from tuner.workload.batches import Workload
 
 _LOG = logging.getLogger(__name__)
 _ROUNDS = 3
+_COMPILING_S = 300.0  # for one kernel
 
 
-class Case(NamedTuple):
+class SweepCase(NamedTuple):
     shape: Shape
     tokens: tuple[int, ...]
     gemms: tuple[str, ...] = FORWARD
@@ -44,25 +44,25 @@ def shape_of(sizes: Sequence[int], format: str = "bf16", tp: int = 1, ep: int = 
     return split_shape(dict(zip(names, sizes, strict=True)), format, tp, ep)
 
 
-def calibration_cases() -> list[Case]:
+def calibration_cases() -> list[SweepCase]:
     """None is a shape of the reference grid, which is left to check the model's accuracy."""
     even, odd = (1, 4, 16, 64, 256, 1024, 4096, 16384), (1, 2, 8, 32, 128, 512, 2048, 8192)
     qwen3_30b, deepseek = (2048, 768, 128, 8), (7168, 2048, 256, 8)
     return [
-        Case(shape_of(qwen3_30b), even),
-        Case(shape_of(qwen3_30b, tp=4), odd),
-        Case(shape_of(qwen3_30b, "fp8", tp=4), even),
-        Case(shape_of(deepseek, "fp8", tp=8), odd),
-        Case(shape_of(deepseek, "fp8", ep=8), even),
-        Case(shape_of((4096, 1408, 128, 8), ep=4), odd),
-        Case(shape_of((4096, 14336, 16, 8), tp=2, ep=2), even[:-1]),
-        Case(shape_of((2048, 512, 512, 8), tp=4), odd),
+        SweepCase(shape_of(qwen3_30b), even),
+        SweepCase(shape_of(qwen3_30b, tp=4), odd),
+        SweepCase(shape_of(qwen3_30b, "fp8", tp=4), even),
+        SweepCase(shape_of(deepseek, "fp8", tp=8), odd),
+        SweepCase(shape_of(deepseek, "fp8", ep=8), even),
+        SweepCase(shape_of((4096, 1408, 128, 8), ep=4), odd),
+        SweepCase(shape_of((4096, 14336, 16, 8), tp=2, ep=2), even[:-1]),
+        SweepCase(shape_of((2048, 512, 512, 8), tp=4), odd),
         *(
-            Case(shape_of((4096, 768, 96, 8), format, tp=2), (1, 8, 48, 192, 768, 3072, 12288))
+            SweepCase(shape_of((4096, 768, 96, 8), format, tp=2), (1, 8, 48, 192, 768, 3072, 12288))
             for format in ("fp8_channel", "int8", "int4", "mxfp4")
         ),
-        Case(shape_of(qwen3_30b), (512, 4096, 16384), BACKWARD),
-        Case(shape_of(qwen3_30b, tp=3), (2048, 16384), BACKWARD),
+        SweepCase(shape_of(qwen3_30b), (512, 4096, 16384), BACKWARD),
+        SweepCase(shape_of(qwen3_30b, tp=3), (2048, 16384), BACKWARD),
     ]
 
 
@@ -70,7 +70,7 @@ def plausible(name: str, shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Tile]:
     """The candidates whose height is anywhere near the rows that an expert gets."""
     rows = tokens * shape.top_k / shape.total_experts
     for tile in candidates(name, shape, gpu):
-        if tile.kernel == "vector":
+        if not tile.kind.matrix_units:
             near = tokens <= 16
         else:
             near = min(rows / 3, 64) <= tile.block_m <= max(16, rows * 16) or name not in FORWARD
@@ -78,9 +78,9 @@ def plausible(name: str, shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Tile]:
             yield tile
 
 
-def sweep(cases: Sequence[Case], out: Path) -> None:
+def sweep(cases: Sequence[SweepCase], out: Path) -> None:
     gpu, clock = Gpu.of(torch.device("cuda")), GraphClock()
-    precompile(cases, gpu)
+    precompile(cases, gpu, out.with_name(f"{out.name}.log"))
     for case in cases:
         workload = Workload(case.shape, case.activation)
         for tokens in case.tokens:
@@ -97,24 +97,38 @@ def sweep(cases: Sequence[Case], out: Path) -> None:
         _LOG.info("timed %s", case.shape)
 
 
-def precompile(cases: Sequence[Case], gpu: Gpu) -> None:
-    tasks = {
-        (case.shape, name, tile.compiled): (case, name, tile, tokens, gpu)
-        for case in cases
-        for tokens in case.tokens
-        for name in case.gemms
-        for tile in plausible(name, case.shape, tokens, gpu)
-    }
-    _LOG.info("compiling %d tiles", len(tasks))
-    start_server()
-    with multiprocessing.get_context("forkserver").Pool() as pool:
-        pool.starmap(_compile, tasks.values(), chunksize=2)
+def precompile(cases: Sequence[SweepCase], gpu: Gpu, log: Path) -> None:
+    """Fill Triton's cache. A tile that fails here fails again in `_works`, which reports it."""
+    workers = compile_workers(None, log, "tuner.workers.preload")
+    pool = CompilePool(workers, gpu, True, _COMPILING_S)
+
+    def dry_runs(case: SweepCase, name: str) -> list[DryRun]:
+        distinct = {
+            tile.compiled: partial(_dry_run, case, name, tile, tokens, gpu)
+            for tokens in case.tokens
+            for tile in plausible(name, case.shape, tokens, gpu)
+        }
+        return list(distinct.values())
+
+    async def build_all() -> None:
+        groups = [dry_runs(case, name) for case in cases for name in case.gemms]
+        _LOG.info("compiling %d tiles", sum(map(len, groups)))
+        await asyncio.gather(*map(pool.build, groups))
+
+    try:
+        asyncio.run(build_all())
+    finally:
+        for worker in workers:
+            worker.stop()
 
 
-def _compile(case: Case, name: str, tile: Tile, tokens: int, gpu: Gpu) -> None:
-    batch = Workload(case.shape, case.activation, "meta", gpu=gpu).batch(tokens)
-    with suppress(Exception), compile_only(gpu):  # `_works` reports it.
-        Stages(batch, gpu).run(name, tile)(0)
+def _dry_run(case: SweepCase, name: str, tile: Tile, tokens: int, gpu: Gpu) -> None:
+    Stages(_meta_workload(case, gpu).batch(tokens), gpu).run(name, tile)(0)
+
+
+@cache
+def _meta_workload(case: SweepCase, gpu: Gpu) -> Workload:
+    return Workload(case.shape, case.activation, "meta", gpu=gpu)
 
 
 def _works(run: Run) -> bool:

@@ -3,14 +3,17 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tuner.job import Job
+    from tuner.config.job import Job
 
 
 def run(job: "Job") -> str:
     """Print and save the results, and return their summary in one line."""
+    import torch
+
     from moe.hf.source import require
 
     require("transformers", "mode=serve")
-    from tuner.serve.race import race
+    from tuner.serve.runner import run_serving
 
-    return race(job)
+    with torch.cuda.device(job.device or -1):
+        return run_serving(job)

@@ -8,8 +8,8 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from moe.formats.registry import get_format
 from moe.hf.source import load_config
+from tuner.config.job import Job
 from tuner.errors import TunerError, one_line
-from tuner.job import Job
 from tuner.serve.architectures import ARCHITECTURES
 
 # A config's fields for each of the job's sizes, the more specific first.

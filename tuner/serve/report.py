@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-Result = Mapping[str, Any]  # as in the JSON file
+from tuner.output import format_versions, markdown_table
+
+Figures = Mapping[str, Any]  # one contender's at one concurrency, as in the JSON file
 
 _TITLES = {"default": "transformers", "untuned": "moe, untuned", "tuned": "moe, tuned"}
 _RATES = {
@@ -27,7 +29,7 @@ def document(record: Mapping[str, Any]) -> str:
 
 
 def heading(record: Mapping[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
+    versions = format_versions(record["versions"])
     weights = f"the weights of {record['weights']}" if record["weights"] else "random weights"
     lines = [
         f"# Serving {record['model']} on {record['device']}",
@@ -41,10 +43,10 @@ def heading(record: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def table(results: list[Result], concurrency: int) -> str:
+def table(results: list[Figures], concurrency: int) -> str:
     columns = [result for result in results if result["concurrency"] == concurrency]
 
-    def row(title: str, cell: Callable[[Result], str]) -> list[str]:
+    def row(title: str, cell: Callable[[Figures], str]) -> list[str]:
         return [title, *(result.get("error") or cell(result) for result in columns)]
 
     def figures(title: str, key: str, statistic: str | None = None) -> list[str]:
@@ -57,21 +59,16 @@ def table(results: list[Result], concurrency: int) -> str:
     if any("speed_up" in result for result in columns):
         rows.append(row("Output tokens/s against transformers", lambda r: f"{r['speed_up']:.2f}x"))
         rows.append(row("First tokens equal to transformers'", lambda r: f"{r['agreement']:.0%}"))
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
-    return "\n".join(
-        f"| {' | '.join([title.ljust(first), *map(str.rjust, cells, widths)])} |"
-        for title, *cells in rows
-    )
+    return markdown_table(rows, padded=True)
 
 
-def summary(results: list[Result]) -> str:
+def summary(results: list[Figures]) -> str:
     """The last contender's result at each concurrency."""
     last = {result["concurrency"]: result for result in results}
     return ", ".join(f"{_brief(result)} at concurrency {n}" for n, result in last.items())
 
 
-def _brief(result: Result) -> str:
+def _brief(result: Figures) -> str:
     if "error" in result:
         return result["error"]
     gain = f" ({result['speed_up']:.2f}x transformers)" if "speed_up" in result else ""

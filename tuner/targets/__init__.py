@@ -1,18 +1,16 @@
-"""Whose kernel is timed and whose file is written. Each target is one module with a `TARGET`."""
+"""Whose kernel is timed and whose file is written."""
 
-import importlib
-from typing import TYPE_CHECKING
-
+from tuner.config.job import Job
 from tuner.errors import TunerError
+from tuner.targets.base import Target
+from tuner.targets.moe import MoeTarget
+from tuner.targets.sglang import SglangTarget
+from tuner.targets.vllm import VllmTarget
 
-if TYPE_CHECKING:  # The schema imports this package, before torch is wanted.
-    from tuner.job import Job
-    from tuner.targets.base import Target
-
-TARGETS = ("moe", "vllm", "sglang")
+TARGETS: dict[str, type[Target]] = {"moe": MoeTarget, "vllm": VllmTarget, "sglang": SglangTarget}
 
 
-def get_target(job: "Job") -> "Target":
+def get_target(job: Job) -> Target:
     if job.target not in TARGETS:
         raise TunerError(f"target={job.target}: use one of {', '.join(TARGETS)}")
-    return importlib.import_module(f"tuner.targets.{job.target}").TARGET(job)
+    return TARGETS[job.target](job)

@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from tuner.config.job import Job
 from tuner.errors import TunerError
-from tuner.job import Job
 from tuner.timing import Run
-from tuner.workload import Batch
+from tuner.workload.batches import Batch
 
 # All that a target needs to run one pass: one tile, or one for each GEMM. It is hashable, can be
 # pickled, and prints well.
 Choice = Any
+LAYER = "MoELayer"  # As a choice: the layer's own kernels, on the tiles that it would look up.
 
 
 class Cell(NamedTuple):
@@ -54,8 +55,7 @@ class Target(ABC):
     """
 
     default_trials: ClassVar[int] = 16
-    # Modules that are slow to import. Before measuring, all workers import them side by side.
-    preload: ClassVar[tuple[str, ...]] = ()
+    preloads: ClassVar[bool] = False  # whether it has a `preload` and a `prepared` step
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -101,10 +101,13 @@ class Target(ABC):
 
     # Running, in a worker process.
 
-    def prepared(self) -> "Target":
-        """The target to use from now on, holding whatever only the `preload` modules know.
+    def preload(self) -> None:  # noqa: B027
+        """Make the slow imports. Before measuring, all workers call it side by side."""
 
-        It is called once before measuring, on the GPU, and only if there are such modules.
+    def prepared(self) -> "Target":
+        """The target to use from now on, holding whatever only the preloaded modules know.
+
+        It is called once before measuring, on the GPU, and only if `preloads` is set.
         """
         return self
 
@@ -142,7 +145,7 @@ class Target(ABC):
 
     @abstractmethod
     def write(self, results: Sequence[Result]) -> None:
-        """Merge results into the file, under `moe.tiles.table.locked` and `write_atomically`.
+        """Merge results into the file, under `locked` and `write_atomically`.
 
         It is called with all results so far whenever a cell ends, and last with one for each cell.
         An "untuned" result never replaces an entry.

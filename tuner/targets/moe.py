@@ -12,7 +12,7 @@ from typing import Any
 import triton
 
 from moe.kernels import passes
-from moe.tables.lookup import FOLDER_VARIABLE, forget, tables_from, tiles_for, user_folders
+from moe.tables.lookup import FOLDER_VARIABLE, forget, tables_from, tiles_for
 from moe.tables.table import (
     Entry,
     Provenance,
@@ -26,13 +26,12 @@ from moe.tiles.candidates import hint_variants
 from moe.tiles.cost import predict_us
 from moe.tiles.ranking import RankedTiles, best, default_tiles, families
 from moe.tiles.tile import Tile
-from tuner.backward import backward_error, bind_backward
 from tuner.errors import TunerError
-from tuner.routing import routing_identity
-from tuner.search import LAYER
-from tuner.targets.base import Cell, Choice, Result, Target, Variant
+from tuner.targets.base import LAYER, Cell, Choice, Result, Target, Variant
 from tuner.timing import Run
-from tuner.workload import Batch
+from tuner.workload.batches import Batch
+from tuner.workload.gradients import backward_error, bind_backward
+from tuner.workload.routing import routing_identity
 
 _FAR_BEHIND = 1.6  # A pass predicted to take this many times as long as the best is not tried.
 _SIBLING_HANDICAP = 1.025
@@ -176,7 +175,7 @@ def resolve(target: Target, cell: Cell, choice: Choice) -> tuple[Target, Choice]
     if choice != LAYER:
         return target, choice
     job = target.job
-    with tables_from([job.out / "tuned" / "moe", *user_folders()]):
+    with tables_from(job.layer_folders):
         return MoeTarget(job), TileSet(tiles_for(job.shape, cell.tokens, job.gpu))
 
 
@@ -200,6 +199,3 @@ def _varied(rivals: list[_Rival]) -> list[_Rival]:
 def _hint_kind(tile: Tile) -> str:
     """Whether a hint survives compilation depends on whether its load is pipelined."""
     return f"{tile.kernel} {tile.num_stages > 1} {tile.cache_modifier}{tile.eviction_policy}"
-
-
-TARGET = MoeTarget

@@ -9,28 +9,31 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
+from torch import Tensor
+
 from moe.tables import server_files
+from moe.tables.files import locked, write_atomically
 from moe.tables.server_files import ServerFile
-from moe.tables.server_names import DTYPES, Server
-from moe.tables.table import locked, write_atomically
+from moe.tables.server_names import Server
 from moe.tiles.ranking import BATCH_SIZES
 from moe.tiles.shape import Shape
+from tuner.config.job import Job
 from tuner.errors import TunerError
-from tuner.job import Job
-from tuner.replay import read_trials
-from tuner.targets.base import Cell, Result, Target
-from tuner.targets.options import ServerOptions
-from tuner.targets.server_cost import candidates, predict_us
-from tuner.targets.server_kernel import (
+from tuner.servers.common import (
+    ServerExperts,
     ServerTile,
     entry_points,
     installed_version,
     is_installed,
     require,
 )
-from tuner.targets.server_search import next_tiles
+from tuner.servers.cost import candidates, predict_us
+from tuner.servers.formats import SERVER_FORMATS
+from tuner.servers.replay import read_trials
+from tuner.servers.search import next_tiles
+from tuner.targets.base import Cell, Result, Target
 from tuner.timing import Run
-from tuner.workload import Batch, Call
+from tuner.workload.batches import Batch, Call
 
 # The cost model errs by a few percent, so a smaller predicted gain keeps the server's own tile.
 _TRUSTED_GAIN = 1.02
@@ -39,14 +42,17 @@ _TRUSTED_GAIN = 1.02
 class ServerTarget(Target):
     """Times a server's installed Triton kernel, and writes the file that the server looks up."""
 
+    preloads = True
     server: ClassVar[Server]
+    experts: ClassVar[type[ServerExperts]]
     variable: ClassVar[str]  # the environment variable that names the user's folder
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.options: ServerOptions = job.options.get("server") or ServerOptions()
+        self.options = job.server
         try:
             self.shape = self.server.served(self.held())
+            self.format = SERVER_FORMATS[job.format]
             self._check()
             self.file_name = self.server.file_name(self.shape, job.gpu.name)
             self.shipped = server_files.shipped(self.server.package, self.shape, job.gpu)
@@ -66,9 +72,15 @@ class ServerTarget(Target):
     def rule(self, tokens: int) -> ServerTile:
         """The tested release's choice when it finds no file."""
 
-    @abstractmethod
-    def wrap(self, call: Call) -> Any:
-        """The server's kernel on a call's weights, as `vllm_kernel.VllmExperts`."""
+    def weights(self, call: Call) -> list[Any]:
+        """The gate_up and down weights that the server's kernel gets, then their biases."""
+        return [call.gate_up, call.down, call.experts.gate_up.bias, call.experts.down.bias]
+
+    def wrap(self, call: Call) -> ServerExperts:
+        """The server's kernel on a call's weights."""
+        gate_up, down, up_bias, down_bias = self.weights(call)
+        activation, total = self.job.activation, self.shape.total_experts
+        return self.experts(gate_up, down, activation, total, call.x.dtype, (up_bias, down_bias))
 
     def cells(self) -> list[Cell]:
         sizes: Sequence[int] = self.job.batch_sizes
@@ -139,8 +151,8 @@ class ServerTarget(Target):
         calls = [(_wrapped(self, _Weights(call)), self.inputs(call)) for call in batch.calls]
         return lambda index: calls[index][0](*calls[index][1], choice)
 
-    def inputs(self, call: Call) -> tuple[Any, ...]:
-        """The tokens, ids and gates that the server's kernel gets."""
+    def inputs(self, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+        """The tokens, ids and top-k weights that the server's kernel gets."""
         return call.x, *call.routing
 
     def versions(self) -> dict[str, str]:
@@ -202,7 +214,7 @@ class ServerTarget(Target):
         job = self.job
         if tuple(job.passes) != ("forward",):
             raise ValueError(f"{self.server.title} has no backward pass: drop passes=")
-        if DTYPES[job.format] == "fp8_w8a8" and not job.gpu.has_fp8:
+        if self.format.fp8 and not job.gpu.has_fp8:
             raise ValueError(
                 f"{job.gpu.name} has no fp8 units, so {self.server.title} does not run "
                 f"dtype={job.format} on its Triton kernel and reads no file: use target=moe"
@@ -243,6 +255,6 @@ class _Weights:
 
 
 @lru_cache(maxsize=32)
-def _wrapped(target: ServerTarget, weights: _Weights) -> Any:
+def _wrapped(target: ServerTarget, weights: _Weights) -> ServerExperts:
     """Laying weights out may copy them, so it is done once."""
     return target.wrap(weights.call)

@@ -2,22 +2,22 @@
 
 import re
 import shlex
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import triton
+from torch import Tensor
 
-from moe.formats.weight import QuantizedWeight
+from moe.formats.weight import Weight, map_weight
 from moe.tables.server_files import version_folder
-from moe.tables.server_names import DTYPES, SGLANG, with_shared_expert
+from moe.tables.server_names import SGLANG, with_shared_expert
 from moe.tiles.shape import Shape
 from tuner.errors import TunerError
+from tuner.servers.common import ServerTile
+from tuner.servers.sglang import SglangExperts, load
 from tuner.targets.server import ServerTarget
-from tuner.targets.server_kernel import ServerTile
-from tuner.targets.sglang_kernel import SglangExperts
-from tuner.workload import Call
+from tuner.workload.batches import Call
 
 _KIMI_EXPERTS = 384  # SGLang leaves this model's shared expert apart.
 _SMALL_SHARED_MEMORY = 128 * 1024
@@ -26,7 +26,7 @@ _SMALL_SHARED_MEMORY = 128 * 1024
 class SglangTarget(ServerTarget):
     server = SGLANG
     variable = "SGLANG_MOE_CONFIG_DIR"
-    preload = ("tuner.targets.sglang_preload",)
+    experts = SglangExperts
 
     @property
     def fused(self) -> bool:
@@ -53,9 +53,9 @@ class SglangTarget(ServerTarget):
     def rule(self, tokens: int) -> ServerTile:
         shape, gpu = self.shape, self.job.gpu
         few, stages = tokens <= shape.num_experts, 2 if gpu.is_amd else 3
-        if shape.format == "fp8":
+        if self.format.block_scaled:
             return ServerTile(64, *shape.up_block, 32, 4, stages)
-        if DTYPES[shape.format] != "fp8_w8a8":
+        if not self.format.fp8:
             return (
                 ServerTile(16, 32, 64, 1, 4, stages)
                 if few
@@ -68,19 +68,17 @@ class SglangTarget(ServerTarget):
             ServerTile(64, 128, 128, 1, 4, deep) if few else ServerTile(128, 256, 128, 32, 8, deep)
         )
 
-    def wrap(self, call: Call) -> SglangExperts:
-        biases = call.experts.gate_up.bias, call.experts.down.bias
-        parts: list[Any] = [call.gate_up, call.down, *biases]
-        if self.fused:
-            parts = [None if part is None else _with_one_more(part) for part in parts]
-        gate_up, down, biases = parts[0], parts[1], (parts[2], parts[3])
-        total = self.shape.total_experts
-        return SglangExperts(gate_up, down, self.job.activation, total, call.x.dtype, biases)
+    def preload(self) -> None:
+        load()
 
-    def inputs(self, call: Call) -> tuple[Any, ...]:
+    def weights(self, call: Call) -> list[Any]:
+        parts = super().weights(call)
+        return [_with_one_more(p) if self.fused and p is not None else p for p in parts]
+
+    def inputs(self, call: Call) -> tuple[Tensor, Tensor, Tensor]:
         """SGLang's router gives -1 for another rank's expert.
 
-        A fused shared expert gets a gate of 0: that is the same work, and the reference's output.
+        A fused shared expert gets a weight of 0: the same work, and the reference's output.
         """
         (ids, topk_weights), local = call.routing, self.job.shape.num_experts
         ids = ids.where(ids < local, -1)
@@ -126,12 +124,6 @@ class SglangTarget(ServerTarget):
         return notes
 
 
-def _with_one_more(weight: Any) -> Any:
+def _with_one_more(weight: Weight) -> Weight:
     """The weights with a copy of the first expert after the last."""
-    if not isinstance(weight, QuantizedWeight):
-        return torch.cat([weight, weight[:1]])
-    matrices = {name: tensor for name, tensor in weight.tensors().items() if tensor.dim() == 3}
-    return replace(weight, **{name: _with_one_more(tensor) for name, tensor in matrices.items()})
-
-
-TARGET = SglangTarget
+    return map_weight(lambda tensor: torch.cat([tensor, tensor[:1]]), weight)

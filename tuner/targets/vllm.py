@@ -5,26 +5,25 @@ from typing import Any
 
 import triton
 
-from moe.tables.server_names import DTYPES, VLLM
+from moe.tables.server_names import VLLM
+from tuner.servers.common import ServerTile
+from tuner.servers.vllm import VllmExperts, entry_of, load
 from tuner.targets.server import ServerTarget
-from tuner.targets.server_kernel import ServerTile
-from tuner.targets.vllm_kernel import VllmExperts, entry_of
-from tuner.workload import Call
 
 
 class VllmTarget(ServerTarget):
     server = VLLM
     variable = "VLLM_TUNED_CONFIG_FOLDER"
-    preload = ("tuner.targets.vllm_preload",)
+    experts = VllmExperts
 
     def rule(self, tokens: int) -> ServerTile:
         def step(*pairs: tuple[int, int], otherwise: int) -> int:
             return next((value for most, value in pairs if tokens <= most), otherwise)
 
         shape, amd = self.shape, self.job.gpu.is_amd
-        if shape.format == "int4":
+        if self.format.packed:
             return self._int4_rule(tokens, step((20, 16), (40, 32), otherwise=64))
-        if shape.format == "fp8":
+        if self.format.block_scaled:
             side = shape.up_block[0]
             narrow = not amd and side >= 64
             n = step((8, 64), otherwise=side) if narrow else side
@@ -34,7 +33,7 @@ class VllmTarget(ServerTarget):
         return ServerTile(
             step((32, 16), (96, 32), (512, 64), otherwise=128),
             step((64, 64), otherwise=128),
-            128 if DTYPES[shape.format] == "fp8_w8a8" else step((64, 128), otherwise=64),
+            128 if self.format.fp8 else step((64, 128), otherwise=64),
             16 if tokens // shape.num_experts > 128 else 1,
             step((128, 4), otherwise=8),
             2 if amd else step((32, 4), otherwise=3),
@@ -47,15 +46,11 @@ class VllmTarget(ServerTarget):
         n, k = (32, 64) if tokens == 1 else (64, 32)
         return ServerTile(block_m, n, k, num_stages=2 if amd else 3)
 
-    def wrap(self, call: Call) -> VllmExperts:
-        biases = call.experts.gate_up.bias, call.experts.down.bias
-        total = self.shape.total_experts
-        return VllmExperts(
-            call.gate_up, call.down, self.job.activation, total, call.x.dtype, biases
-        )
+    def preload(self) -> None:
+        load()
 
     def to_json(self, choice: ServerTile) -> dict[str, Any]:
-        return entry_of(choice, self.shape.format)
+        return entry_of(choice, self.format)
 
     def heading(self) -> dict[str, Any]:
         return {"triton_version": triton.__version__} if self.job.source == "measured" else {}
@@ -77,6 +72,3 @@ class VllmTarget(ServerTarget):
             f"vLLM never splits experts both ways: on {ranks} GPUs it reads the file of "
             f"tp={ranks} or of ep={ranks}, and not this one.",
         ]
-
-
-TARGET = VllmTarget

@@ -1,0 +1,110 @@
+"""The search, on scripted times."""
+
+import asyncio
+import math
+from collections import Counter
+
+import pytest
+
+from tests.tuner.fakes import Scripted, make_job
+from tuner.config.compose import compose_job
+from tuner.targets.base import LAYER, Cell, Variant
+from tuner.targets.moe import MoeTarget
+from tuner.tune.search import Trial, search
+
+
+def run_search(target, us, cell=Cell(9), noise=0.005, extras=()):  # noqa: B008
+    """`us(choice, stage)` gives the times. Returns the result and the races."""
+    races = []
+
+    async def timer(race):
+        races.append(race)
+        anchor = None if race.anchor is None else us(race.anchor, race.stage)
+        return {
+            choice: Trial(time, noise, anchor, noise) if time < math.inf else Trial(error="failed")
+            for choice in race.choices
+            for time in [us(choice, race.stage)]
+        }
+
+    return asyncio.run(search(target, cell, timer, extras)), races
+
+
+def test_a_lucky_reading_does_not_displace_the_default(tmp_path):
+    def us(choice, stage):
+        return 100.0 if choice == "default" else 95.0 if stage == "trial" else 104.0
+
+    result, races = run_search(Scripted(make_job(tmp_path), ("default", "lucky")), us)
+    assert races[-1].stage == "final" and set(races[-1].choices) == {"default", "lucky"}
+    assert (result.choice, result.us, result.default_us) == ("default", 100.0, 100.0)
+
+
+@pytest.mark.parametrize(("rival", "winner"), [("995", "1000"), ("1000", "1000"), ("980", "980")])
+def test_the_default_wins_within_the_noise(tmp_path, rival, winner):
+    target = Scripted(make_job(tmp_path), ("1000", rival))
+    assert run_search(target, lambda choice, _: float(choice))[0].choice == winner
+
+
+def test_drift_between_races_is_cancelled(tmp_path):
+    target = Scripted(make_job(tmp_path), ("100", "90"))
+    heat = iter([1.0, *[1.3] * 10])
+    assert run_search(target, lambda choice, _: float(choice) * next(heat))[0].choice == "90"
+
+
+def test_a_failing_default_leaves_the_best_that_works(tmp_path):
+    target = Scripted(make_job(tmp_path), ("inf", "90", "80"))
+    result, _ = run_search(target, lambda choice, _: float(choice))
+    assert (result.choice, result.default_us) == ("80", None)
+
+
+def test_the_layer_joins_the_final_and_cannot_win(tmp_path):
+    def us(choice, _):
+        return 10.0 if choice == LAYER else float(choice)
+
+    result, _ = run_search(Scripted(make_job(tmp_path)), us, extras=[LAYER])
+    assert result.choice == "80" and result.layer_us == pytest.approx(10.0)
+
+
+@pytest.mark.parametrize(("hinted", "winner"), [("799", "800"), ("700", "700")])
+def test_a_hint_must_beat_its_original_beyond_the_noise(tmp_path, hinted, winner):
+    target = Scripted(make_job(tmp_path), ("1000", "800"))
+    target.variants = lambda cell, choice: [Variant(hinted, "hint")]
+    assert run_search(target, lambda choice, _: float(choice))[0].choice == winner
+
+
+@pytest.mark.parametrize(("checks", "winner"), [(True, "90"), (False, "80")])
+def test_a_winner_must_not_fall_far_behind_under_skew(tmp_path, checks, winner):
+    def us(choice, stage):
+        return {"80": 110.0, "90": 103.0}.get(choice, 100.0) if stage == "skewed" else float(choice)
+
+    target = Scripted(make_job(tmp_path))
+    target.checks_skew = lambda cell: checks
+    assert run_search(target, us)[0].choice == winner
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    return MoeTarget(compose_job(["model=qwen3_235b", "hw=h100", "tp=4", "max_trials=4"]))
+
+
+@pytest.mark.parametrize("cell", [Cell(1), Cell(64), Cell(4096), Cell(4096, "backward")], ids=str)
+def test_gemms_are_tuned_apart_and_their_winners_combined(qwen, cell):
+    default = qwen.default(cell)
+
+    def us(choice, _):
+        changed = sum(tile.compiled != default[name].compiled for name, tile in choice.items())
+        changed += sum(tile != default[name] for name, tile in choice.items())
+        return 100.0 - 5 * changed if choice.sorts == default.sorts else 200.0
+
+    result, races = run_search(qwen, us, cell)
+    tried = [choice for race in races if race.stage == "trial" for choice in race.choices]
+    assert max(Counter(tried).values()) == 1
+    assert all(len({choice[name] for choice in tried}) <= 4 for name in default)
+    varied = {n for c in tried for n in c if c.sorts == default.sorts and c[n] != default[n]}
+    assert varied and all(result.choice[name] != default[name] for name in varied)
+
+
+def test_one_broken_tile_of_the_default_does_not_sink_the_search(qwen):
+    cell = Cell(4096)
+    broken = qwen.default(cell)["down"]
+    result, _ = run_search(qwen, lambda c, _: math.inf if c["down"] == broken else 100.0, cell)
+    assert result.us == 100.0 and result.choice["down"] != broken

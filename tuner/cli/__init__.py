@@ -1,0 +1,1 @@
+"""From a command line to a running job. Importing it does not import torch."""

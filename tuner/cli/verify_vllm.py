@@ -1,0 +1,65 @@
+"""Tune for vLLM, give it the folder as a server would, and race the file against its default.
+
+python -m tuner.cli.verify_vllm "model=glm45 tp=8" "model=hunyuan3 ep=4"
+
+Each argument holds one job's overrides. It needs vLLM and a GPU. A finished job resumes at once.
+"""
+
+import argparse
+import logging
+import os
+from typing import Any
+
+from tuner.config.compose import compose_job
+from tuner.errors import TunerError
+from tuner.targets.vllm import VllmTarget
+from tuner.timing import Clock, GraphClock, race
+from tuner.tune import PRELOAD
+from tuner.tune.runner import tune
+from tuner.workers.processes import start_server
+
+_NOISE_MULTIPLE = 3
+
+
+def check(target: VllmTarget, clock: Clock) -> None:
+    """Print each size's speed-up in a new race, and the sizes that are slower beyond its noise."""
+    os.environ[target.variable] = str(target.job.folder.resolve())
+    workload, slower, speed_ups = target.prepared().job.workload(), [], []
+    for cell in target.cells():
+        batch = workload.batch(cell.tokens)
+        # With no tile, vLLM looks one up.
+        tiles: dict[str, Any] = {"file": None, "default": target.default(cell)}
+        runs = {name: target.bind(batch, cell, tile) for name, tile in tiles.items()}
+        if not (error := batch.error(runs["file"])) < batch.tolerance:
+            raise TunerError(f"{target.path()} gives a relative error of {error:.3g} at T={cell}")
+        file, default = race(runs, len(batch.calls), clock=clock).values()
+        speed_ups.append(f"{cell}:{default.us / file.us:.3f}")
+        if file.us / default.us > 1 + _NOISE_MULTIPLE * (file.noise + default.noise):
+            slower.append(cell.tokens)
+    print(target.job.title, *speed_ups, f"slower beyond noise: {slower}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m tuner.cli.verify_vllm",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("jobs", nargs="+", help="one job's overrides, in quotes")
+    jobs = parser.parse_args().jobs
+    start_server(PRELOAD)
+    os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
+    logging.basicConfig()
+    try:
+        targets = [VllmTarget(compose_job([*job.split(), "target=vllm"])) for job in jobs]
+        for target in targets:  # One process, so that the workers import vLLM once.
+            tune(target)
+        clock = GraphClock()
+        for target in targets:
+            check(target, clock)
+    except TunerError as error:
+        parser.exit(1, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""From Hydra's config to a checked Job."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from moe.formats.registry import PLAIN
+from moe.hf.config.keywords import read_config, read_sizes
+from moe.tiles.gpu import INTERPRETER, Gpu
+from moe.tiles.ranking import BATCH_SIZES
+from moe.tiles.shape import Shape
+from tuner.config.job import Job, split_shape
+from tuner.config.schema import CONF, Config, HardwareConfig, as_list, group_files
+from tuner.errors import TunerError
+from tuner.workload.batches import check_blocks
+
+_GRID_MODEL = "qwen3_235b"  # A benchmark grid names its own shapes, but a job needs one.
+_ROUTER_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in PLAIN}
+
+
+def compose_job(overrides: Sequence[str]) -> Job:
+    """The job that `python -m tuner` would run with these overrides."""
+    if GlobalHydra.instance().is_initialized():
+        composed = compose("config", list(overrides), return_hydra_config=True)
+    else:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            composed = compose("config", list(overrides), return_hydra_config=True)
+    choices = dict(composed.hydra.runtime.choices)
+    with open_dict(composed):
+        del composed["hydra"]
+    return make_job(composed, choices, overrides)
+
+
+def make_job(composed: DictConfig, choices: Mapping[str, Any], overrides: Sequence[str]) -> Job:
+    """`choices` names the file taken from each group."""
+    config = OmegaConf.to_object(composed)
+    assert isinstance(config, Config)
+    model = choices.get("model")
+    if config.mode == "bench" and config.bench.grid and not (model or config.hf_model):
+        return compose_job([f"model={_GRID_MODEL}", *overrides])
+    layer = _layer(config, model)
+    on_cpu = config.mode == "serve" and config.serve.device == "cpu"
+    gpu, device = (INTERPRETER, None) if on_cpu else _find_gpu(config.hw)
+    sizes = _listed("batch_sizes", config.batch_sizes, int)
+    return Job(
+        model=model or config.hf_model or "custom",
+        layer=layer,
+        shape=_shape(config, layer),
+        gpu=gpu,
+        hw=_listed_name(gpu),
+        device=device,
+        hf_model=config.hf_model,
+        tp=config.tp,
+        ep=config.ep,
+        batch_sizes=BATCH_SIZES if sizes is None else tuple(sorted(sizes)),
+        passes=_listed("passes", config.passes, str) or (),
+        target=config.target,
+        mode=config.mode,
+        routing=config.routing,
+        max_trials=config.max_trials,
+        budget_s=config.budget_s,
+        timeout_s=config.timeout_s,
+        workers=config.workers,
+        resume=config.resume,
+        replay=Path(config.replay).expanduser() if config.replay else None,
+        out=Path(config.out).expanduser(),
+        seed=config.seed,
+        command=shlex.join(["python", "-m", "tuner", *overrides]),
+        bench=config.bench,
+        serve=config.serve,
+        server=config.server,
+    )
+
+
+def _layer(config: Config, model: str | None) -> dict[str, Any]:
+    layer = {name: value for name, value in asdict(config.model).items() if value is not None}
+    if name := layer.get("router_dtype"):
+        if name not in _ROUTER_DTYPES:
+            raise TunerError(f"model.router_dtype={name}: use one of {', '.join(_ROUTER_DTYPES)}")
+        layer["router_dtype"] = _ROUTER_DTYPES[name]
+    if config.hf_model and model:
+        raise TunerError(f"model={model} and hf_model={config.hf_model}: give only one")
+    if config.hf_model:
+        return _read_hf(config.hf_model, layer)
+    if not layer:
+        models = ", ".join(group_files("model"))
+        raise TunerError(f"no model is given: pass hf_model=PATH, or model= one of {models}")
+    return layer
+
+
+def _read_hf(source: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    try:
+        try:
+            return read_config(source, **overrides)
+        except ValueError:  # An unusual router does not change the kernels.
+            return read_sizes(source, **overrides)
+    except (ValueError, ImportError, OSError) as error:
+        message = str(error)
+        for name in asdict(Config().model):
+            message = message.replace(f" {name}=", f" model.{name}=")
+        raise TunerError(f"hf_model={source}: {message}") from error
+
+
+def _shape(config: Config, layer: Mapping[str, Any]) -> Shape:
+    shape = split_shape(layer, config.dtype.format, config.tp, config.ep)
+    if (count := config.local_experts) is not None:
+        if config.ep > 1 or not 1 <= count <= shape.total_experts:
+            raise TunerError(f"local_experts={count}: use 1 to {shape.total_experts}, and no ep=")
+        shape = replace(shape, num_experts=count)
+    for name in ("up_block", "down_block"):
+        if (block := getattr(config.dtype, name)) is None:
+            continue
+        if len(block) != 2 or min(block) < 0 or shape.format in map(str, PLAIN.values()):
+            raise TunerError(f"dtype.{name}={block}: give [rows,depth], for a quantised format")
+        shape = replace(shape, **{name: tuple(block)})  # type: ignore[arg-type]
+    if config.dtype.up_block or config.dtype.down_block:
+        check_blocks(shape)
+    return shape
+
+
+def _find_gpu(hardware: HardwareConfig) -> tuple[Gpu, str | None]:
+    """The GPU asked for, and its device if it is in this machine."""
+    given = {name: value for name, value in asdict(hardware).items() if value is not None}
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    for index in range(count):
+        if hardware.name in (None, torch.cuda.get_device_name(index)):
+            return Gpu.of(torch.device("cuda", index)), f"cuda:{index}"
+    if hardware.name is None:
+        listed = ", ".join(name for name in group_files("hw") if name != "auto")
+        raise TunerError(
+            f"hw=auto, but this machine has no GPU: to predict, use hw= one of {listed}"
+        )
+    for name, value in asdict(hardware).items():
+        if value is None or (not isinstance(value, str) and value <= 0):
+            raise TunerError(f"hw.{name}={value}: {hardware.name} is not here, so describe it")
+    return Gpu(**given), None
+
+
+def _listed_name(gpu: Gpu) -> str:
+    for name, path in group_files("hw").items():
+        if OmegaConf.select(OmegaConf.load(path), "name") == gpu.name:
+            return name
+    return "auto"
+
+
+def _listed(name: str, value: Any, kind: type) -> tuple[Any, ...] | None:
+    """One value or a list of them, each of type `kind`."""
+    if value is None:
+        return None
+    values = as_list(value)
+    if any(type(each) is not kind for each in values):
+        what = "whole number" if kind is int else "name"
+        raise TunerError(f"{name}={value}: give one {what} or a list, as in '{name}=[a,b]'")
+    return tuple(values)

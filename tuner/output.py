@@ -1,0 +1,62 @@
+"""What the reports of all modes share: tables, file names, versions and figures."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+Rows = Sequence[Sequence[str]]  # the heading, then the body
+
+
+def markdown_table(rows: Rows, figures: bool = True, padded: bool = False) -> str:
+    """With `figures`, all columns but the first align right. `padded` also suits a console."""
+    first, *widths = _widths(rows) if padded else [0] * len(rows[0])
+    mark = ":" * figures
+    rule = ["-" * max(first, 3), *(f"---{mark}".rjust(width, "-") for width in widths)]
+    return "\n".join(
+        f"| {' | '.join([title.ljust(first), *map(str.rjust, cells, widths)])} |"
+        for title, *cells in (rows[0], rule, *rows[1:])
+    )
+
+
+def console_table(rows: Rows) -> str:
+    widths = _widths(rows)
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+def safe_name(text: str) -> str:
+    """`text` as a part of a file's name."""
+    return re.sub(r"[^\w-]+", "_", text)
+
+
+def base_versions() -> dict[str, str]:
+    """The releases that every time depends on."""
+    return {"torch": str(torch.__version__), "triton": triton.__version__}
+
+
+def format_versions(versions: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def can_plot() -> bool:
+    return find_spec("matplotlib") is not None
+
+
+@contextmanager
+def figure(path: Path, dpi: int, **options: Any) -> Iterator[Any]:
+    """Yields the axes of a matplotlib figure, and then saves it."""
+    from matplotlib.figure import Figure
+
+    drawing = Figure(**options)
+    yield drawing.subplots()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    drawing.savefig(path, dpi=dpi)
+
+
+def _widths(rows: Rows) -> list[int]:
+    return [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -1,0 +1,1 @@
+"""All that calls or imitates vLLM and SGLang, for the targets and the benchmarks."""

@@ -1,0 +1,114 @@
+"""Every trial, appended as it ends, so that a rerun repeats none."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from moe.tables.files import locked
+from tuner.output import base_versions
+from tuner.targets.base import LAYER, Choice, Target
+from tuner.targets.moe import resolve
+from tuner.tune.search import Race, Timer, Trial
+from tuner.workload.routing import routing_identity
+
+FORMAT_VERSION = 1
+OUT_OF_MEMORY = "out of memory"  # It may have been another process's doing, so it is tried again.
+
+
+def conditions(target: Target) -> dict[str, Any]:
+    """All that a time depends on. Times taken under other conditions are not resumed."""
+    job = target.job
+    found = {
+        "target": job.target,
+        "source": job.source,
+        "device": job.gpu.name,
+        "shape": asdict(job.shape),
+        "activation": job.activation,
+        "bias": job.layer.get("expert_bias", False),
+        "routing": routing_identity(job.routing, job.shape),
+        "seed": job.seed,
+        "versions": base_versions() | target.versions(),
+    }
+    if job.replay:
+        found["replay"] = hashlib.sha256(job.replay.read_bytes()).hexdigest()[:12]
+    return json.loads(json.dumps(found))
+
+
+class Journal:
+    """A timer that asks `timer` only what the file does not know yet."""
+
+    def __init__(self, path: Path, target: Target, timer: Timer) -> None:
+        self.path, self._target, self._timer = path, target, timer
+        self._conditions = {"format_version": FORMAT_VERSION, **conditions(target)}
+        self._known = self._read() if target.job.resume else {}
+        self.trials: list[tuple[Race, Choice, Trial]] = []  # all that this run used
+        self.resumed = 0  # of them
+
+    async def __call__(self, race: Race) -> Mapping[Choice, Trial]:
+        lines = {choice: self._line(race, choice) for choice in race.choices}
+        found = {c: self._known[key] for c in lines if (key := _key(lines[c])) in self._known}
+        if race.anchor is None:  # With nothing known to work, a failure may be the machine's.
+            found = {choice: trial for choice, trial in found.items() if not trial.error}
+        self.resumed += len(found)
+        self.trials += [(race, choice, trial) for choice, trial in found.items()]
+        missing = [choice for choice in lines if choice not in found]
+        if missing:
+            fresh = await self._timer(race._replace(choices=missing))
+            self._append([lines[choice] | _outcome(trial) for choice, trial in fresh.items()])
+            self.trials += [(race, choice, trial) for choice, trial in fresh.items()]
+            found |= fresh
+        return found
+
+    def _line(self, race: Race, choice: Choice) -> dict[str, Any]:
+        tokens, pass_name = race.cell
+        runner, resolved = resolve(self._target, race.cell, choice)
+        tiles = runner.to_json(resolved)
+        if choice == LAYER:
+            tiles = {LAYER: tiles, **runner.versions()}
+        return {"tokens": tokens, "pass": pass_name, "stage": race.stage, "tiles": tiles}
+
+    def _append(self, lines: list[dict[str, Any]]) -> None:
+        text = "".join(json.dumps(line | self._conditions) + "\n" for line in lines)
+        with locked(self.path), self.path.open("ab+") as file:
+            if file.tell():
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":  # A killed run left half a line.
+                    text = "\n" + text
+            file.write(text.encode())
+
+    def _read(self) -> dict[str, Trial]:
+        known = {}
+        for line in read_journal(self.path):
+            same = all(line.get(name) == value for name, value in self._conditions.items())
+            if same and OUT_OF_MEMORY not in (line.get("error") or ""):
+                given = {name: line[name] for name in Trial._fields if line.get(name) is not None}
+                known[_key(line)] = Trial(**given)
+        return known
+
+
+def read_journal(path: Path) -> list[dict[str, Any]]:
+    """The file's whole lines. `us` is None for a trial with an `error`."""
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            line = json.loads(text)
+        except ValueError:
+            continue
+        if isinstance(line, dict) and {"tokens", "pass", "stage", "tiles", "us"} <= set(line):
+            lines.append(line)
+    return lines
+
+
+def _key(line: Mapping[str, Any]) -> str:
+    return json.dumps([line[name] for name in ("tokens", "pass", "stage", "tiles")], sort_keys=True)
+
+
+def _outcome(trial: Trial) -> dict[str, Any]:
+    if trial.us == math.inf:
+        return {"us": None, "error": trial.error}
+    return {name: value for name, value in trial._asdict().items() if value is not None}

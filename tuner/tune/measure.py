@@ -1,0 +1,175 @@
+"""The timer that measures: it compiles in the pool, then checks and times in one GPU process."""
+
+import asyncio
+import math
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from tuner.errors import TunerError
+from tuner.targets.base import Cell, Choice, Target
+from tuner.timing import Clock
+from tuner.tune import session
+from tuner.tune.journal import OUT_OF_MEMORY
+from tuner.tune.search import Race, Trial
+from tuner.workers.compile_pool import Built, CompilePool
+from tuner.workers.processes import Queue, Worker, WorkerError
+
+UNCHANGED = "the hint does not change the binary"
+_SET_UP_S = 600
+_MOST_CRASHES = 12  # If this many candidates crash before any works, the fault is not theirs.
+
+
+async def build(
+    pool: CompilePool, target: Target, cell: Cell, choices: Sequence[Choice], priority: float
+) -> dict[Choice, Built]:
+    """Compile each choice's kernels for the job's GPU."""
+    dry_runs = [partial(session.dry_run, target, cell, choice) for choice in choices]
+    return dict(zip(choices, await pool.build(dry_runs, priority), strict=True))
+
+
+class Measurer:
+    """A `search.Timer`. After `explore_until` it times finals only."""
+
+    def __init__(
+        self,
+        target: Target,
+        pool: CompilePool,
+        worker: Worker,
+        clock: Callable[[], Clock],
+        explore_until: float,
+    ) -> None:
+        self.target, self._pool, self._clock = target, pool, clock
+        self._queue, self._explore_until = Queue([worker]), explore_until
+        self._order = {cell: index for index, cell in enumerate(target.cells())}
+        self._opened = False
+        self._crashes: float = 0  # before the first success
+        self._inert: set[str] = set()  # kinds of hints
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.cut_short = False  # whether the time ran out on a candidate
+
+    async def open(self) -> None:
+        """Allocate the weights, and let the target learn what it must from its server."""
+        async with self._queue.borrow(-1) as worker:
+            await self._open(worker)
+
+    async def __call__(self, race: Race) -> Mapping[Choice, Trial]:
+        trials = await self._build_and_time(race)
+        self.cut_short |= len(trials) < len(race.choices)
+        return trials
+
+    async def _build_and_time(self, race: Race) -> dict[Choice, Trial]:
+        final, priority = race.stage == "final", self._order[race.cell]
+        trials = {c: Trial(error=UNCHANGED) for c in race.choices if self._is_inert(race, c)}
+        choices = [choice for choice in race.choices if choice not in trials]
+        anchors = [] if race.anchor is None or not choices else [race.anchor]
+        left = None if final or self._explore_until == math.inf else self._left()
+        if not choices or left == 0:
+            return trials
+        try:
+            building = build(self._pool, self.target, race.cell, anchors + choices, priority)
+            trials |= self._not_worth_timing(race, await asyncio.wait_for(building, left))
+        except asyncio.TimeoutError:
+            return trials
+        if choices := [choice for choice in choices if choice not in trials]:
+            async with self._queue.borrow(priority) as worker:
+                if final or self._left():
+                    trials |= await self._time(worker, race, choices)
+        return trials
+
+    def _left(self) -> float:
+        return max(self._explore_until - time.monotonic(), 0)
+
+    def _is_inert(self, race: Race, choice: Choice) -> bool:
+        return race.kinds.get(choice) in self._inert
+
+    def _not_worth_timing(self, race: Race, built: Mapping[Choice, Built]) -> dict[Choice, Trial]:
+        trials = {}
+        for choice in race.choices:
+            if choice in built and built[choice].error:
+                trials[choice] = Trial(error=built[choice].error)
+            elif choice in race.kinds and built.get(choice) == built[race.anchor]:
+                trials[choice] = Trial(error=UNCHANGED)
+                self._inert.add(race.kinds[choice])
+        return trials
+
+    async def _time(self, worker: Worker, race: Race, choices: list[Choice]) -> dict[Choice, Trial]:
+        """Race the choices and the anchor. Whatever one of them does costs only that one."""
+        runners = list(dict.fromkeys([*([] if race.anchor is None else [race.anchor]), *choices]))
+        final, failed = race.stage == "final", {}
+        loaded: list[Choice] = []
+        while pending := [c for c in runners if c not in failed and c not in loaded]:
+            await self._open(worker)
+            try:
+                args = race.cell, pending[0], race.stage, not loaded
+                error = await self._call(worker, "checking", session.load, *args)
+            except WorkerError as crash:
+                error, loaded = str(crash), []
+                self._crashes += 1
+                if self._crashes >= _MOST_CRASHES:
+                    raise TunerError(f"every candidate fails on this GPU: {error}") from None
+            if error is None:
+                self._crashes = -math.inf
+                loaded.append(pending[0])
+            else:
+                failed[pending[0]] = Trial(error=error)
+        trials = {choice: failed[choice] for choice in choices if choice in failed}
+        rest = [choice for choice in choices if choice not in failed]
+        if not rest:
+            return trials
+        try:
+            timings, floor_us = await self._call(
+                worker, "timing", session.time_laps, race.cell, final
+            )
+        except WorkerError as crash:
+            if len(rest) == 1:
+                return trials | {rest[0]: Trial(error=str(crash))}
+            for choice in rest:  # One at a time, to find the culprit.
+                trials |= await self._time(worker, race, [choice])
+            return trials
+        if race.anchor is not None and race.anchor not in timings:
+            reason = f"its anchor failed: {failed[race.anchor].error}"
+            return trials | {choice: Trial(error=reason) for choice in rest}
+        anchor_us, anchor_noise = timings.get(race.anchor, (None, 0.0))
+        for choice in rest:
+            us, noise = timings[choice]
+            trials[choice] = Trial(us, noise, anchor_us, anchor_noise, floor_us)
+        return trials
+
+    async def _open(self, worker: Worker) -> None:
+        if self._opened and worker.alive:
+            return
+        try:
+            with self._counting("setting up"):
+                if worker.alive and not await worker.call(session.release, timeout_s=_SET_UP_S):
+                    worker.stop()
+                args = self.target, self._clock, self.target.preloads and not self._opened
+                self.target = await worker.call(session.start, *args, timeout_s=_SET_UP_S)
+        except WorkerError as error:
+            worker.stop()
+            if worker.method != "spawn" and re.search("fork|initialization error", str(error)):
+                worker.method = "spawn"  # Some import started CUDA in the fork server.
+                return await self._open(worker)
+            hint = ": free the GPU, or raise tp or ep" if OUT_OF_MEMORY in str(error) else ""
+            raise TunerError(f"cannot set up the work on the GPU ({error}){hint}") from None
+        self._opened = True
+
+    async def _call(self, worker: Worker, activity: str, function: Any, *args: Any) -> Any:
+        try:
+            with self._counting(activity):
+                return await worker.call(function, *args, timeout_s=self.target.job.timeout_s)
+        except WorkerError:
+            worker.stop()  # After an illegal access, every later call would fail too.
+            raise
+
+    @contextmanager
+    def _counting(self, activity: str) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds[activity] += time.monotonic() - started

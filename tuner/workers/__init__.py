@@ -1,0 +1,1 @@
+"""Processes that compile and measure. They know no target and no mode."""

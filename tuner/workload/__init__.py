@@ -1,0 +1,1 @@
+"""Random inputs for one shape, and what the right output is."""
