@@ -46,9 +46,11 @@ def test_the_wheel_has_the_librarys_version(site):
 
 @pytest.mark.compiles
 def test_the_tuner_runs_from_the_wheel_and_starts_clean_without_numpy(site, tmp_path):
-    """The README's first command, for one batch size. NumPy is no dependency."""
+    """The README's first command, for one batch size. NumPy and matplotlib are no dependencies."""
     (hidden := tmp_path / "hidden").mkdir()
-    (hidden / "sitecustomize.py").write_text("import sys; sys.modules['numpy'] = None")
+    (hidden / "sitecustomize.py").write_text(
+        "import sys; sys.modules.update(numpy=None, matplotlib=None)"
+    )
     overrides = ["model=qwen3_235b", "hw=b200", "dtype=fp8", "tp=4", "batch_sizes=1", "workers=1"]
     done = run_process(
         "-m", "tuner", *overrides, cwd=tmp_path, PYTHONPATH=first_on_path(hidden, site)

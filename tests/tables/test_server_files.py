@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from moe.tables import server_files
-from moe.tables.server_names import NAME, SERVERS
+from moe.tables.server_names import NAME, SGLANG, VLLM
 from moe.tiles.gpu import Gpu
 from moe.tiles.limits import pass_refusal
 from moe.tiles.shape import Shape
@@ -85,7 +85,10 @@ def test_sglangs_folders_are_searched_in_its_order(tmp_path):
         assert server_files.find(tmp_path, SHAPE, GPU).path == path
 
 
-@pytest.mark.parametrize("server", SERVERS.values(), ids=SERVERS)
+@pytest.mark.parametrize(
+    "server",
+    [pytest.param(VLLM, id="vllm", marks=pytest.mark.vllm), pytest.param(SGLANG, id="sglang")],
+)
 def test_every_shipped_file_loads_or_is_refused_with_its_reason(server):
     if (spec := find_spec(server.package)) is None:
         pytest.skip(f"{server.title} is not installed")
