@@ -186,10 +186,7 @@ def test_a_listed_model_has_its_published_parameter_count(name, tmp_path):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(make_config(job))
     assert model.num_parameters() / 1e9 == pytest.approx(BILLIONS[name], rel=0.01)
-    assert (
-        make_config(replace(job, options={"serve": replace(job.serve, layers=5)})).num_hidden_layers
-        == 5
-    )
+    assert make_config(replace(job, serve=replace(job.serve, layers=5))).num_hidden_layers == 5
 
 
 @pytest.mark.parametrize(
