@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-import moe
 from moe.inputs import Gradients
 from moe.kernels import passes
 from moe.reference import relative_error
@@ -108,7 +107,7 @@ def test_only_the_pre_activation_is_saved_beside_the_inputs(device):
 
 
 def test_nothing_is_saved_when_no_gradient_is_needed(device, monkeypatch):
-    monkeypatch.setattr(moe.ops, "empty_saved", None)
+    monkeypatch.setattr("moe.ops.experts.empty_saved", None)
     case = make_case(device)
     assert saved_by(case) == ([], 0)
     with torch.no_grad():
@@ -138,6 +137,6 @@ def test_the_gradient_passes_through_frozen_fp8_weights(device):
 
 
 def test_the_plain_path_has_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(moe.ops, "INTERPRETED", False)
+    monkeypatch.setattr("moe.ops.library.INTERPRETED", False)
     case = make_case("cpu", bias=True, routing="absent").trainable()
     assert tuple(check_training(case)) == Gradients._fields

@@ -148,7 +148,7 @@ def test_the_inputs_are_left_as_they_were(device):
 
 
 def test_cpu_tensors_run_plain_pytorch_without_the_interpreter(monkeypatch):
-    monkeypatch.setattr(moe.ops, "INTERPRETED", False)
+    monkeypatch.setattr("moe.ops.library.INTERPRETED", False)
     monkeypatch.setattr(moe.ops, "dispatch", None)
     case = make_case("cpu", bias=True, routing="absent")
     assert torch.equal(case.run(), case.expected().bfloat16())
