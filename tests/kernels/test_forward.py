@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-import moe
 from moe.activations import ACTIVATIONS
 from moe.reference import relative_error
 from tests.support.cases import HERE, ROUTINGS, TOLERANCES, check_output, make_case
@@ -149,6 +148,6 @@ def test_the_inputs_are_left_as_they_were(device):
 
 def test_cpu_tensors_run_plain_pytorch_without_the_interpreter(monkeypatch):
     monkeypatch.setattr("moe.ops.library.INTERPRETED", False)
-    monkeypatch.setattr(moe.ops, "dispatch", None)
+    monkeypatch.setattr("moe.ops.experts.dispatch", None)
     case = make_case("cpu", bias=True, routing="absent")
     assert torch.equal(case.run(), case.expected().bfloat16())
