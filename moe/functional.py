@@ -114,7 +114,7 @@ def _check_projection(name: str, weights: Projection, device: torch.device) -> N
             raise ValueError(f"{name} has a tensor on {tensor.device}: move it to {device}")
     if weights.scales is None or not torch.is_grad_enabled():
         return
-    for tensor in (weights.values, weights.scales, weights.input_scale):
+    for tensor in (weights.values, weights.scales, weights.input_scale, weights.global_scales):
         if tensor is not None and tensor.requires_grad:
             raise ValueError(
                 f"{name} is quantised ({weights.format.name}) and has no gradient: call "
@@ -126,7 +126,7 @@ def _check_call(x: Tensor, routing: Routing, experts: Experts) -> None:
     (ids, topk_weights), down = routing, experts.down
     if x.dim() != 2 or x.shape[1] != down.shape[1]:
         raise ValueError(f"x has shape {list(x.shape)}: expected [tokens, {down.shape[1]}]")
-    dtypes = down.format.dtypes if down.scales is None else (torch.bfloat16, torch.float16)
+    dtypes = down.format.dtypes if down.scales is None else down.format.activations
     if x.dtype not in dtypes:
         raise ValueError(
             f"x has dtype {x.dtype} and the weights are {down.format.name}: cast x to {dtypes[0]}"

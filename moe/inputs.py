@@ -39,11 +39,11 @@ class Experts(NamedTuple):
     interleaved: bool = False  # gate_up's rows alternate gate, up
 
     def flatten(self) -> tuple[tuple[Tensor | None, ...], Settings]:
-        """The tensors, and the rest as plain values, both in the operators' order."""
+        """The tensors, and the rest as plain values."""
         tensors = tuple(
             tensor
             for w in (self.gate_up, self.down)
-            for tensor in (w.values, w.scales, w.bias, w.zeros, w.input_scale)
+            for tensor in (w.values, w.scales, w.bias, w.zeros, w.input_scale, w.global_scales)
         )
         names = self.gate_up.format.name, self.activation.name
         return tensors, (*names, self.total_experts, self.interleaved)
@@ -57,8 +57,6 @@ class Experts(NamedTuple):
 
     def shape(self, top_k: int) -> Shape:
         experts, hidden_size, intermediate_size = self.down.shape
-        weights = self.gate_up.values, self.down.values
-        standard = all(w.is_contiguous() and w.data_ptr() % 16 == 0 for w in weights)
         return Shape(
             hidden_size,
             intermediate_size,
@@ -69,7 +67,7 @@ class Experts(NamedTuple):
             self.gate_up.format.name,
             self.gate_up.block,
             self.down.block,
-            standard and not self.interleaved,
+            self.gate_up.standard and self.down.standard and not self.interleaved,
         )
 
 

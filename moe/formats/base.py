@@ -1,5 +1,6 @@
 """What a weight format provides, and one GEMM's weights in such a format."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,7 +24,26 @@ class Scaling(NamedTuple):
     block: Callable[[int, int, int, int], Extent | None]
     shapes: str  # the same in words, for errors
     dtypes: tuple[torch.dtype, ...] = (torch.float32,)
-    optional: tuple[str, ...] = ()  # which of "zeros" and "input_scale" may come with them
+    optional: tuple[str, ...] = ()  # `Projection`'s further fields that may come with them
+
+
+class Pairs(NamedTuple):
+    """How the `hopper_swap` kernel widens a format. See `moe.formats.device.pairs`."""
+
+    widen: Any
+    gain: float  # on the outputs, under bf16 activations
+    # The format stores each thread's words apart, in three planes. `widen(*planes, PTX)` takes
+    # each as [rows, depth / 32, 4], and gives exact bf16 pairs [rows, depth / 2].
+    by_lane: bool = False
+
+
+class Packing(NamedTuple):
+    """For a format whose stored rows cannot simply be sliced."""
+
+    pack: Callable[[Tensor], Tensor]  # one code a weight, [rows, depth] -> one expert's values
+    unpack: Callable[[Tensor], Tensor]
+    # By the values' dtype: a number, and the remainders by it that a stored row's length may leave.
+    lengths: dict[torch.dtype, tuple[int, tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +61,7 @@ class Format:
     step: Any  # device function: one step of the main loop, on unquantised activations
     fp8_step: Any = None  # the same on fp8 activations, if the format has such a path
     widen: Any = None  # device function: stored values to 16-bit floats, for `scaled`'s steps
+    pairs: Pairs | None = None
     # Machine instructions that widening a weight takes, without the main loop's own.
     widening_cost: float = 0.0
     block: Extent | None = None  # what `quantize` gives by default
@@ -49,11 +70,18 @@ class Format:
     quantize: Callable[..., dict[str, Tensor]] | None = None
     # (one expert's values, then a scale and a zero point for each weight) -> fp32 [rows, depth]
     dequantize: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _times
+    packing: Packing | None = None
+    activations: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)  # if it is quantised
 
     @property
     def tolerance(self) -> float:
         """The relative error that a pass may show against fp32 maths on the same weights."""
         return 0.008 if self.fp8_step is None else 0.06
+
+    @property
+    def chunk(self) -> int:
+        """The fewest weights that fill whole 16-byte loads."""
+        return 128 // math.gcd(128, self.bits)
 
     def __str__(self) -> str:
         return self.name
@@ -68,12 +96,13 @@ class Projection(NamedTuple):
     bias: Tensor | None = None  # [E, rows]
     zeros: Tensor | None = None  # shaped as the scales
     input_scale: Tensor | None = None  # one element: the activations' scale, if it is static
+    global_scales: Tensor | None = None  # [E, n, 1]: one more scale for each n-th of the rows
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """The logical [E, rows, depth], however the values are packed."""
         experts, rows, stored = self.values.shape
-        return experts, rows, stored * 2 if self.format.bits == 4 else stored
+        return experts, rows, stored * self.values.element_size() * 8 // self.format.bits
 
     @property
     def block(self) -> Extent:
@@ -83,12 +112,28 @@ class Projection(NamedTuple):
         (_, rows, depth), (_, row_blocks, column_blocks) = self.shape, self.scales.shape
         return self.format.scaling.block(rows, depth, row_blocks, column_blocks) or (0, 0)
 
+    @property
+    def standard(self) -> bool:
+        """Whether every kernel can read it: contiguous, aligned, and in its format's main form."""
+        values, scales, zeros = self.values, self.scales, self.zeros
+        return (
+            values.is_contiguous()
+            and values.data_ptr() % 16 == 0
+            and (self.format.packing is None or values.dtype == self.format.dtypes[0])
+            and (scales is None or scales.data_ptr() % 4 == 0)
+            and (zeros is None or zeros.data_ptr() % 4 == 0)
+        )
+
     def by_expert(self) -> list["Projection"]:
         """Views with E = 1. Indexing instead would give each a gradient as large as all of them."""
-        columns = ([None] * len(self.values) if t is None else t.split(1) for t in self[1:-1])
+        tensors = {
+            name: tensor.split(1)
+            for name, tensor in self._asdict().items()
+            if isinstance(tensor, Tensor) and name != "input_scale"
+        }
         return [
-            Projection(self.format, *tensors, self.input_scale)  # type: ignore[call-arg]
-            for tensors in zip(*columns, strict=True)
+            self._replace(**dict(zip(tensors, each, strict=True)))  # type: ignore[arg-type]
+            for each in zip(*tensors.values(), strict=True)
         ]
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
@@ -99,7 +144,10 @@ class Projection(NamedTuple):
         for expert, values in enumerate(self.values):  # One at a time bounds the fp32 copies.
             scales = spread(self.scales[expert], block, rows, depth)
             zeros = None if self.zeros is None else spread(self.zeros[expert], block, rows, depth)
-            out[expert] = self.format.dequantize(values, scales, zeros)
+            weight = self.format.dequantize(values, scales, zeros)
+            if self.global_scales is not None:
+                weight *= spread(self.global_scales[expert], (0, 0), rows, depth)
+            out[expert] = weight
         return out
 
     def transposed(self) -> "Projection":

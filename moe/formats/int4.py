@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.formats.base import FLOATS, Extent, Format, Scaling, spread
+from moe.formats.base import FLOATS, Extent, Format, Pairs, Scaling, spread
 from moe.formats.device.bits import constant, integer_fill, paired, place_bits
 from moe.formats.device.operands import Matrix
+from moe.formats.device.pairs import LIFT, bits_of, multiply, multiply_add, pick_bytes, signed
 from moe.formats.device.scaled import by_group, load_widened, widening_step
 from moe.formats.packing import (
     extremes,
@@ -64,6 +65,26 @@ def _widen(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexpr) 
     return weights
 
 
+@triton.jit
+def _widen_pairs(
+    words: tl.tuple, lane: tl.tensor, zeros: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The high nibble stays where it is, so it counts 16 times until the first product."""
+    codes = pick_bytes(words[0], words[0], 0x1111 * lane) & 0x00F0000F
+    EVEN: tl.constexpr = bits_of(1.0, 1 / 16, DTYPE)
+    if factors is None:
+        OFFSETS: tl.constexpr = bits_of(-1024.0, -64.0, DTYPE)
+        offsets = OFFSETS + (_SYMMETRIC_ZERO if zeros is None else zeros) * 0x100001
+        pairs = multiply_add(codes | 0x64006400, EVEN, offsets, DTYPE)
+    elif zeros is None:  # Eight times a factor is exact, so one instruction does it all.
+        offsets = multiply(factors, signed(0x80088008), DTYPE)
+        pairs = multiply_add(codes, multiply(factors, EVEN, DTYPE), offsets, DTYPE)
+    else:
+        offsets = zeros * 0x10001 + signed(0x80008000)
+        pairs = multiply(multiply_add(codes, EVEN, offsets, DTYPE), factors, DTYPE)
+    return pairs
+
+
 INT4 = Format(
     "int4",
     4,
@@ -71,6 +92,7 @@ INT4 = Format(
     load_widened,
     widening_step,
     widen=_widen,
+    pairs=Pairs(_widen_pairs, 2.0**133 / LIFT),
     widening_cost=1.75,
     block=(1, GROUP),
     scaling=Scaling(

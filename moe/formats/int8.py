@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.formats.base import FLOATS, Format, Scaling, spread
+from moe.formats.base import FLOATS, Format, Pairs, Scaling, spread
 from moe.formats.device.bits import integer_fill, paired, place_bits
 from moe.formats.device.operands import Matrix
+from moe.formats.device.pairs import LIFT, bits_of, multiply, multiply_add, pick_bytes, signed
 from moe.formats.device.scaled import load_widened, widening_step
 from moe.formats.packing import group_block, magnitudes, row_groups
 
@@ -29,6 +30,21 @@ def _widen(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexpr) 
     return paired(low, "sub", place_bits(stored, 8, 0, 0x80, FILL, DTYPE, w.ptx), w.ptx)
 
 
+@triton.jit
+def _widen_pairs(
+    words: tl.tuple, lane: tl.tensor, zeros: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Each value plus 128. As a subnormal, bf16 does hold all eight bits."""
+    codes = pick_bytes(words[0], words[1], 0x1100 + 0x2222 * lane) & 0x00FF00FF
+    if factors is None:
+        ONE: tl.constexpr = bits_of(1.0, 1.0, DTYPE)
+        pairs = multiply_add(codes ^ 0x64806480, ONE, bits_of(-1152.0, -1152.0, DTYPE), DTYPE)
+    else:
+        offsets = multiply(factors, signed(0x80808080), DTYPE)
+        pairs = multiply_add(codes ^ 0x00800080, factors, offsets, DTYPE)
+    return pairs
+
+
 INT8 = Format(
     "int8",
     8,
@@ -36,6 +52,7 @@ INT8 = Format(
     load_widened,
     widening_step,
     widen=_widen,
+    pairs=Pairs(_widen_pairs, 2.0**133 / LIFT),
     widening_cost=2.0,
     block=(1, 0),
     scaling=Scaling(

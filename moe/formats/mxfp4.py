@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.formats.base import Extent, Format, Scaling, block_size, spread
-from moe.formats.device.bits import place_bits, widen_floats
+from moe.formats import e2m1
+from moe.formats.base import Format, Scaling, spread
+from moe.formats.device.bits import place_bits
 from moe.formats.device.operands import (
     Block,
     Matrix,
@@ -21,36 +22,31 @@ from moe.formats.device.operands import (
     weight_rows,
 )
 from moe.formats.device.scaled import load_groups, load_widened, scale_groups, widening_step
-from moe.formats.packing import magnitudes, pack_nibbles, unpack_nibbles
+from moe.formats.packing import groups_up_to, magnitudes
 
 GROUP = 32
 BIAS = 127
-LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # Codes 8 to 15 are their negatives.
+
+
+def scale_down(weight: Tensor, largest: float) -> tuple[Tensor, Tensor]:
+    """The weight over its scales, and their bytes. Rounding up leaves no weight past `largest`."""
+    weight, block = weight.float(), (1, GROUP)
+    exponents = (magnitudes(weight, block) / largest).log2().ceil().clamp(1 - BIAS, BIAS)
+    scaled = weight / spread(exponents.exp2(), block, *weight.shape)
+    return scaled, (exponents + BIAS).to(torch.uint8)
+
+
+def exponent_scales(scales: Tensor) -> Tensor:
+    return (scales.float() - BIAS).exp2()
 
 
 def _quantize(weight: Tensor) -> dict[str, Tensor]:
-    weight, block = weight.float(), (1, GROUP)
-    # Rounding the exponent up leaves no weight past the largest level.
-    exponents = (magnitudes(weight, block) / LEVELS[-1]).log2().ceil().clamp(1 - BIAS, BIAS)
-    scaled = weight.abs() / spread(exponents.exp2(), block, *weight.shape)
-    levels = weight.new_tensor(LEVELS)
-    codes = torch.bucketize(scaled.contiguous(), (levels[1:] + levels[:-1]) / 2) + 8 * (weight < 0)
-    return {"values": pack_nibbles(codes), "scales": (exponents + BIAS).to(torch.uint8)}
+    scaled, scales = scale_down(weight, e2m1.LEVELS[-1])
+    return {"values": e2m1.encode(scaled), "scales": scales}
 
 
 def _dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-    levels = values.new_tensor((*LEVELS, *(-level for level in LEVELS)), dtype=torch.float32)
-    return levels[unpack_nibbles(values).int()] * (scales.float() - BIAS).exp2()
-
-
-def _block(rows: int, depth: int, row_blocks: int, column_blocks: int) -> Extent | None:
-    group = block_size(depth, column_blocks, GROUP)
-    return (1, group) if row_blocks == rows and group > 1 else None
-
-
-@triton.jit
-def _widen(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexpr) -> tl.tensor:
-    return widen_floats(stored, 4, 1, 1, DTYPE, w.ptx)
+    return e2m1.decode(values) * exponent_scales(scales)
 
 
 @triton.jit
@@ -81,11 +77,14 @@ MXFP4 = Format(
     (torch.uint8,),
     load_widened,
     _step,
-    widen=_widen,
+    widen=e2m1.widen,
+    pairs=e2m1.PAIRS,
     widening_cost=2.5,
     block=(1, GROUP),
     scaling=Scaling(
-        _block, "[E, rows, depth / 32] rounded up, or a finer power of two", (torch.uint8,)
+        groups_up_to(GROUP, 2),
+        "[E, rows, depth / 32] rounded up, or a finer power of two",
+        (torch.uint8,),
     ),
     quantize=_quantize,
     dequantize=_dequantize,

@@ -1,5 +1,7 @@
 """What quantisers share: cutting a weight into blocks, and two 4-bit codes a byte."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -41,6 +43,21 @@ def row_groups(rows: int, depth: int, row_blocks: int, column_blocks: int) -> Ex
         return 1, 0
     group = block_size(depth, column_blocks, LARGEST_GROUP)
     return (1, group) if group else None
+
+
+def one_a_row(rows: int, depth: int, row_blocks: int, column_blocks: int) -> Extent | None:
+    """`Scaling.block` for one scale a row."""
+    return (1, 0) if (row_blocks, column_blocks) == (rows, 1) else None
+
+
+def groups_up_to(largest: int, least: int) -> Callable[[int, int, int, int], Extent | None]:
+    """`Scaling.block` for groups of `largest` in a row, which a shard may have refined."""
+
+    def block(rows: int, depth: int, row_blocks: int, column_blocks: int) -> Extent | None:
+        group = block_size(depth, column_blocks, largest)
+        return (1, group) if row_blocks == rows and group >= least else None
+
+    return block
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:

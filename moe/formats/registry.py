@@ -3,17 +3,33 @@
 import torch
 
 from moe.formats.base import Format
+from moe.formats.bf12 import BF12
 from moe.formats.fp8 import FP8
 from moe.formats.fp8_channel import FP8_CHANNEL
 from moe.formats.fp8_tensor import FP8_TENSOR
 from moe.formats.int4 import INT4
 from moe.formats.int8 import INT8
 from moe.formats.mxfp4 import MXFP4
+from moe.formats.mxfp8 import MXFP8
+from moe.formats.nvfp4 import NVFP4
 from moe.formats.plain import BF16, FP16, FP32
 
 FORMATS = {
     format.name: format
-    for format in (BF16, FP16, FP32, FP8, FP8_CHANNEL, FP8_TENSOR, INT8, INT4, MXFP4)
+    for format in (
+        BF16,
+        FP16,
+        FP32,
+        FP8,
+        FP8_CHANNEL,
+        FP8_TENSOR,
+        INT8,
+        INT4,
+        MXFP4,
+        BF12,
+        NVFP4,
+        MXFP8,
+    )
 }
 PLAIN = {format.dtypes[0]: format for format in (BF16, FP16, FP32)}
 

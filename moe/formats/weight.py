@@ -19,10 +19,14 @@ class QuantizedWeight:
 
     Attributes:
         values: [E, rows, depth]; for 4-bit formats uint8 [E, rows, depth / 2], low nibble first.
+            bf12's come from `quantize`.
         scales: One for each block of weights. Their shape tells the block's size.
-        format: "fp8", "fp8_channel", "fp8_tensor", "int8", "int4" or "mxfp4".
+        format: "bf12", "fp8", "fp8_channel", "fp8_tensor", "mxfp8", "int8", "int4", "mxfp4" or
+            "nvfp4".
         zeros: int4 only: uint8 zero points, shaped as the scales. Without them the zero is 8.
         input_scale: fp8_tensor only: the activations' static scale, one float32.
+        global_scales: nvfp4 only: float32 [E, 1, 1], or [E, 2, 1] for gate and up apart. They
+            multiply the scales.
     """
 
     values: Tensor
@@ -30,6 +34,7 @@ class QuantizedWeight:
     format: str
     zeros: Tensor | None = None
     input_scale: Tensor | None = None
+    global_scales: Tensor | None = None
 
     def __post_init__(self) -> None:
         format = get_format(self.format)
@@ -52,6 +57,13 @@ class QuantizedWeight:
                 f"values are {values.dtype} {list(values.shape)}: {self.format} needs "
                 f"{format.dtypes[0]} [experts, rows, depth{' / 2' * (format.bits == 4)}]"
             )
+        if format.packing is not None:
+            unit, remainders = format.packing.lengths[values.dtype]
+            if values.shape[2] % unit not in remainders:
+                raise ValueError(
+                    f"values are {values.dtype} {list(values.shape)}, which no {self.format} row "
+                    "fills: take them from quantize() or shard()"
+                )
         if scales.dtype not in scaling.dtypes:
             raise ValueError(f"scales are {scales.dtype}: {self.format} needs {scaling.dtypes[0]}")
         experts, rows, depth = self.shape
@@ -77,6 +89,18 @@ class QuantizedWeight:
                 f"input_scale is {scale.dtype} {list(scale.shape)}: pass one float32 for all "
                 "experts, such as input_scale.float().max()"
             )
+        overall, (experts, rows, _) = self.global_scales, self.shape
+        if overall is not None and (
+            overall.dtype != torch.float32
+            or overall.dim() != 3
+            or (overall.shape[0], overall.shape[2]) != (experts, 1)
+            or not overall.shape[1]
+            or rows % overall.shape[1]
+        ):
+            raise ValueError(
+                f"global_scales are {overall.dtype} {list(overall.shape)}: pass torch.float32 "
+                f"[{experts}, 1, 1], or [{experts}, 2, 1] for gate and up apart"
+            )
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -89,7 +113,7 @@ class QuantizedWeight:
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that are present: `QuantizedWeight(format=w.format, **w.tensors())` is w."""
-        optional = {"zeros": self.zeros, "input_scale": self.input_scale}
+        optional = {name: getattr(self, name) for name in ("zeros", "input_scale", "global_scales")}
         present = {name: tensor for name, tensor in optional.items() if tensor is not None}
         return {"values": self.values, "scales": self.scales, **present}
 
@@ -105,7 +129,7 @@ class QuantizedWeight:
         *others: "QuantizedWeight",
         with_input_scale: bool = False,
     ) -> "QuantizedWeight":
-        """A weight of this format whose values, scales and zeros have passed through `change`.
+        """A weight of this format whose tensors have passed through `change`.
 
         Args:
             change: Takes one of this weight's tensors, then the same one of each of `others`.
@@ -148,24 +172,31 @@ class QuantizedWeight:
         if dim not in range(-3, 3):
             raise ValueError(f"dim={dim}: use 0 for experts, 1 for rows or 2 for depth")
         dim %= 3
-        length, count = self.shape[dim], self.scales.shape[dim]
-        block = self._block_side(dim)
+        length = self.shape[dim]
         piece = _piece(length, rank, ranks, parts)
-        if piece % (length // self.values.shape[dim]):
+
+        def cut(scales: Tensor | None, block: int = 0) -> Any:
+            if scales is None:
+                return None
+            if scales.shape[dim] == 1 or ranks == 1:
+                return scales.clone(memory_format=torch.contiguous_format)
+            block = block or length // scales.shape[dim]
+            scales = repeat_scales(scales, dim, length, block, math.gcd(block, piece))
+            return shard(scales, dim, rank, ranks, parts)
+
+        if dim == 2 and (packing := FORMATS[self.format].packing):
+            slices = (shard(packing.unpack(one), 1, rank, ranks, parts) for one in self.values)
+            values = torch.stack([packing.pack(codes) for codes in slices])
+        elif piece % (length // self.values.shape[dim]):
             raise ValueError(
                 f"a depth of {length} over {ranks} ranks leaves {piece}, and {self.format} weights "
                 "come two a byte: use a number of ranks that leaves an even depth"
             )
-
-        def cut(scales: Tensor) -> Tensor:
-            if count == 1 or ranks == 1:
-                return scales.clone(memory_format=torch.contiguous_format)
-            scales = repeat_scales(scales, dim, length, block, math.gcd(block, piece))
-            return shard(scales, dim, rank, ranks, parts)
-
-        values = shard(self.values, dim, rank, ranks, parts)
-        zeros = None if self.zeros is None else cut(self.zeros)
-        return replace(self, values=values, scales=cut(self.scales), zeros=zeros)
+        else:
+            values = shard(self.values, dim, rank, ranks, parts)
+        scales, zeros = (cut(tensor, self._block_side(dim)) for tensor in (self.scales, self.zeros))
+        overall = cut(self.global_scales)
+        return replace(self, values=values, scales=scales, zeros=zeros, global_scales=overall)
 
     def _block_side(self, dim: int) -> int:
         """How many indices along `dim` share a scale."""
@@ -189,11 +220,12 @@ def quantize(weight: Tensor, format: str, **options: Any) -> QuantizedWeight:
     """Quantise expert weights [E, rows, depth] by rounding to nearest.
 
     Args:
-        weight: In bfloat16, float16 or float32.
-        format: "fp8", "fp8_channel", "fp8_tensor", "int8", "int4" or "mxfp4".
+        weight: In bfloat16, float16 or float32. bf12 takes bfloat16 only.
+        format: "bf12", "fp8", "fp8_channel", "fp8_tensor", "mxfp8", "int8", "int4", "mxfp4" or
+            "nvfp4".
         **options: For int4, `group_size=128` and `zero_point=False`. For int8, `group_size=0`,
             which is one scale a row. For fp8_tensor, `parts=1` (2 scales gate and up apart) and
-            `input_scale=None`.
+            `input_scale=None`. For nvfp4, `parts=1`.
     """
     method = get_format(format).quantize
     if method is None:
@@ -246,10 +278,8 @@ def _piece(length: int, rank: int, ranks: int, parts: int) -> int:
 
 def as_projection(weight: Weight, bias: Tensor | None = None, what: str = "weight") -> Projection:
     if isinstance(weight, QuantizedWeight):
-        format = FORMATS[weight.format]
-        return Projection(
-            format, weight.values, weight.scales, bias, weight.zeros, weight.input_scale
-        )
+        optional = weight.zeros, weight.input_scale, weight.global_scales
+        return Projection(FORMATS[weight.format], weight.values, weight.scales, bias, *optional)
     if not isinstance(weight, Tensor):
         raise ValueError(f"{what} is a {type(weight).__name__}: pass a tensor or QuantizedWeight")
     return Projection(plain_format(weight.dtype, what), weight, bias=bias)

@@ -13,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe.formats.device.operands import Block, Matrix, Rows, weight_rows
 from moe.formats.device.scaled import scale_outputs
+from moe.formats.registry import FORMATS
 from moe.kernels.overlap import await_inputs
 from moe.kernels.prefetch import prefetch_sizes, prefetch_sorted, prefetch_tile
 from moe.kernels.schedule import (
@@ -130,7 +131,8 @@ def grouped_matmul(
         programs = most_blocks(expected, shape.num_experts, tile.block_m) * column_blocks
     a_descriptor = w_descriptor = None
     if tile.tma and context.gpu.has_tma:
-        w_descriptor = _weight_descriptor(w, tile)
+        if FORMATS[shape.format].packing is None:
+            w_descriptor = _weight_descriptor(w, tile)
         if tile.sorts and not gathers and not tile.swap and _rows_are_aligned(a.data):
             a_descriptor = TensorDescriptor.from_tensor(a.data, [tile.block_m, tile.block_k])
     args = (a, w, a_descriptor, w_descriptor, schedule_of(context, tile, gathers), epilogue)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe.formats.base import Projection
 from moe.formats.device.operands import Matrix, Rows
+from moe.formats.fp8 import DTYPES as FP8_DTYPES
 from moe.kernels.quantize import WHOLE_ROW, quantize_rows
 from moe.runtime.launch import size
 from moe.tiles.gpu import Gpu
@@ -31,9 +32,11 @@ def prepare(a: Rows, weights: Projection, parts: int, tile: Tile, gpu: Gpu) -> t
     group = fp8_group(weights, tile)
     if group:
         a = _as_fp8(a, weights, group, gpu)
-    if format.fp8_step is not None:
+    if values.dtype in FP8_DTYPES:
         if values.dtype != gpu.fp8_dtype or not (group or gpu.has_fp8):
             values = values.view(torch.int8)  # Triton refuses a pointer to a type the GPU lacks.
+    if scales is not None and scales.dtype in FP8_DTYPES:
+        scales = scales.view(torch.int8)
     _, rows, depth = weights.shape
     stride_expert, stride_row, stride_depth = values.stride()
     block_rows, block_depth = weights.block
@@ -73,7 +76,7 @@ def _as_fp8(a: Rows, weights: Projection, group: int, gpu: Gpu) -> Rows:
 
 def _widening(weights: Projection, scales: Tensor, tile: Tile, gpu: Gpu) -> tuple[Any, ...]:
     """`Matrix`'s fields from `widen` on."""
-    values, zeros = weights.values, weights.zeros
+    values, zeros, overall = weights.values, weights.zeros, weights.global_scales
     # Hopper's warp-group instruction takes its operand in pairs. Any width gives the same numbers.
     grouped = tile.block_m >= 16 and tile.block_n >= 64 and tile.num_warps >= 4
     pairs = gpu.capability == 90 and tile.swap and grouped
@@ -82,7 +85,9 @@ def _widening(weights: Projection, scales: Tensor, tile: Tile, gpu: Gpu) -> tupl
         None if zeros is None else zeros.contiguous(),
         size(values.shape[2]),
         size(scales.shape[2]),
-        _constant(8 // weights.format.bits),
+        _constant(max(8 // weights.format.bits, 1)),
         _FLAGS[values.dtype == torch.float8_e4m3fnuz],
         _constant(0 if gpu.capability == 0 else 2 if pairs else 4),
+        None if overall is None else overall.contiguous(),
+        None if overall is None else _constant(values.shape[1] // overall.shape[1]),
     )

@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.activations import Activation
-from moe.formats.device.operands import Matrix, load_scales, weight_rows
+from moe.formats.device.operands import Matrix, load_global_scales, load_scales, weight_rows
+from moe.formats.registry import FORMATS
 from moe.kernels.grouped import add_bias
 from moe.kernels.overlap import await_inputs
 from moe.kernels.prefetch import prefetch_tile, vector_prefetch_sizes
@@ -54,6 +55,8 @@ def _partial_sums(
         total += sums
     if w.scales is not None and w.block_depth == 0:
         total *= load_scales(w, experts, rows[:, None], 0, present[:, None])
+    if w.global_scales is not None:
+        total *= load_global_scales(w, experts, rows[:, None], present[:, None])
     return total
 
 
@@ -185,6 +188,6 @@ def project_down(
 
 
 def _sizes(w: Matrix, context: PassContext, tile: Tile) -> tuple[object, ...]:
-    chunk = 16 * int(w.depth) // (w.data.shape[2] * w.data.element_size())
+    chunk = FORMATS[context.shape.format].chunk
     chunk = min(chunk, w.block_depth.value or chunk, tile.block_k)
     return size(context.shape.num_experts), context.shape.top_k, chunk, constants(tile)

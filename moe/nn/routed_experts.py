@@ -16,7 +16,13 @@ from moe.inputs import Routing
 from moe.ops import dispatch
 
 _WEIGHTS = ("gate_up", "down")
-_SUFFIXES = {"values": "", "scales": "_scales", "zeros": "_zeros", "input_scale": "_input_scale"}
+_SUFFIXES = {
+    "values": "",
+    "scales": "_scales",
+    "zeros": "_zeros",
+    "input_scale": "_input_scale",
+    "global_scales": "_global_scales",
+}
 
 
 class RoutedExperts(SplitModule):
@@ -130,7 +136,7 @@ class RoutedExperts(SplitModule):
         field, (by_expert, by_width) = name.removeprefix(weight), self._cuts(weight)
         if field == "_input_scale":
             return ()
-        whole = name == "down_bias"
+        whole = name == "down_bias" or field == "_global_scales"
         if field in ("_scales", "_zeros"):  # One scale for a whole dimension is every rank's.
             stored = self.weights()[_WEIGHTS.index(weight)]
             whole = as_projection(stored).block[by_width.dim - 1] == 0

@@ -25,7 +25,8 @@ _ARGUMENTS = (
     "Tensor? gate_up_input_scale, "
     "Tensor? down, Tensor? down_scales, Tensor? down_bias, Tensor? down_zeros, "
     "Tensor? down_input_scale, "
-    "str format, str activation, int total_experts, bool interleaved"
+    "str format, str activation, int total_experts, bool interleaved, "
+    "Tensor? gate_up_global_scales=None, Tensor? down_global_scales=None"
 )
 _TENSOR_COUNT = 13
 _PLACES = {"x": 0, "topk_weights": 2, "gate_up": 3, "down": 8, "gate_up_bias": 5, "down_bias": 10}
@@ -34,7 +35,9 @@ _PLACES = {"x": 0, "topk_weights": 2, "gate_up": 3, "down": 8, "gate_up_bias": 5
 def run_experts(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
     """[T, H] -> [T, H], for checked inputs. Nothing is saved unless a gradient may be asked for."""
     weights, settings = experts.flatten()
-    tensors = x, *routing, *weights
+    tensors = x, *routing, *weights[:5], *weights[6:11]
+    if weights[5] is not None or weights[11] is not None:
+        settings += weights[5], weights[11]  # type: ignore[assignment]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         return torch.ops.moe.experts_saving.default(*tensors, *settings)[0]
     return torch.ops.moe.experts.default(*tensors, *settings)
@@ -42,7 +45,9 @@ def run_experts(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
 
 def _unpack(*args: Any) -> tuple[Tensor, Routing, Experts]:
     x, ids, topk_weights, *weights = args[:_TENSOR_COUNT]
-    return x, Routing(ids, topk_weights), Experts.unflatten(weights, args[_TENSOR_COUNT:])
+    *settings, first, second = (*args[_TENSOR_COUNT:], None, None)[:6]
+    weights = [*weights[:5], first, *weights[5:], second]
+    return x, Routing(ids, topk_weights), Experts.unflatten(weights, settings)
 
 
 def _forward(x: Tensor, routing: Routing, experts: Experts, saved: Tensor | None = None) -> Tensor:

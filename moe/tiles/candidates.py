@@ -123,7 +123,7 @@ def _hopper(name: str, depth: int) -> Iterator[Tile]:
 
 
 def _vector(name: str, shape: Shape) -> Iterator[Tile]:
-    per_warp, depth = 32 * 128 // FORMATS[shape.format].bits, shape.gemm(name).depth
+    per_warp, depth = 32 * FORMATS[shape.format].chunk, shape.gemm(name).depth
     settings = [(1, 4, 2), (2, 4, 1), (4, 2, 2), (4, 4, 2), (2, 4, 2)]  # warps, rows, unrolling
     if name == "up":
         settings += [(1, 8, 1), (2, 2, 2), (2, 8, 1), (4, 4, 1), (4, 8, 1), (8, 2, 1)]

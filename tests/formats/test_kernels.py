@@ -44,7 +44,9 @@ def test_widened_weights_match(device, scheme, tile):
     check(scheme_case(device, scheme, 2 if tile == "vector" else 9), WIDENING[tile])
 
 
-@pytest.mark.parametrize("scheme", ["fp8_tensor_static", "int8_32", "int4_32_zeros", "mxfp4"])
+@pytest.mark.parametrize(
+    "scheme", ["fp8_tensor_static", "int8_32", "int4_32_zeros", "mxfp4", "nvfp4", "bf12"]
+)
 def test_the_vector_kernel_takes_several_slots_at_once(device, scheme):
     case = scheme_case(device, scheme, 2, 128, 64, routing="absent", bias=True)
     check(case, WIDENING["vector"], down=Tile(2, 32, 64, num_stages=1, kernel="vector"))
@@ -60,11 +62,14 @@ def test_fp8_activations_match(device, scheme, tile):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_ragged_sizes_and_fp16_match(device, scheme):
     sizes = (198, 34) if "4" in scheme else (198, 33)
-    case = scheme_case(device, scheme, 9, *sizes, dtype="fp16", bias=True, routing="absent")
+    dtype = "bf16" if scheme == "bf12" else "fp16"
+    case = scheme_case(device, scheme, 9, *sizes, dtype=dtype, bias=True, routing="absent")
     check(case, replace(WIDENING["few_rows"], tma=True))
 
 
-@pytest.mark.parametrize("scheme", ["fp8_channel", "int8_32", "int4_32_zeros", "mxfp4"])
+@pytest.mark.parametrize(
+    "scheme", ["fp8_channel", "int8_32", "int4_32_zeros", "mxfp4", "nvfp4", "bf12"]
+)
 @pytest.mark.parametrize("layout", ["transposed", "spaced"])
 def test_any_strides_work(device, scheme, layout):
     def restride(tensor):

@@ -24,6 +24,9 @@ EXPECTED = {
     "int4_32_zeros": ((1, 32), 0.085),
     "int4_row_zeros": ((1, DEPTH), 0.16),
     "mxfp4": ((1, 32), 0.125),
+    "nvfp4": ((1, 16), 0.1),
+    "mxfp8": ((1, 32), 0.03),
+    "bf12": ((1, DEPTH), 0.002),  # which is the cast to bf16
 }
 
 

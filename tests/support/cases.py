@@ -51,7 +51,7 @@ class Case:
 
     @property
     def tolerance(self):
-        return TOLERANCES[self.experts.down.format.name]
+        return TOLERANCES.get((format := self.experts.down.format).name, format.tolerance)
 
     @property
     def floats(self):

@@ -19,13 +19,16 @@ SCHEMES = {
     "int4_32_zeros": ("int4", {"group_size": 32, "zero_point": True}),
     "int4_row_zeros": ("int4", {"group_size": 0, "zero_point": True}),
     "mxfp4": ("mxfp4", {}),
+    "nvfp4": ("nvfp4", {"parts": 2}),
+    "mxfp8": ("mxfp8", {}),
+    "bf12": ("bf12", {}),
 }
 FP8_SCHEMES = [name for name in SCHEMES if name.startswith("fp8")]
 
 
 def quantized(weight, scheme):
     format, options = SCHEMES[scheme]
-    return moe.quantize(weight, format, **options)
+    return moe.quantize(weight.bfloat16() if format == "bf12" else weight, format, **options)
 
 
 def uneven(weight):
@@ -72,11 +75,25 @@ def small_float(code, exponent_bits, mantissa_bits, bias):
     return (-1) ** sign * math.ldexp(fraction, max(exponent, 1) - bias)
 
 
+def bf12_code(stored, depth):
+    if stored.dtype == torch.uint8:
+        at, odd = depth // 2 * 3, depth % 2
+        return stored[at + 2 * odd].item() | (stored[at + 1].item() >> 4 * odd & 15) << 8
+    group, i, lane = depth // 32, depth % 32 // 8, depth % 8 // 2
+    low, nibbles = (stored[12 * group + 4 * plane + lane].item() % 2**32 for plane in (i // 2, 2))
+    nibbles = nibbles << 4 | nibbles >> 28 if i > 1 else nibbles
+    low, high = (word >> 8 * (i % 2 * 2 + depth % 2) & 255 for word in (low, nibbles))
+    return low | (high & 7) << 8 | high >> 7 << 11
+
+
 def one_weight(weight, block, expert, row, depth):
     """One number, from the bytes and the documented layout alone."""
+    if weight.format == "bf12":
+        code = bf12_code(weight.values[expert, row], depth)
+        return small_float(code, 4, 7, 15) * weight.scales[expert, row].item()
     where = expert, row // block[0], depth // block[1]
     scale, stored = weight.scales[where].item(), weight.values.view(torch.uint8)[expert, row]
-    if weight.format in ("int4", "mxfp4"):
+    if weight.format in ("int4", "mxfp4", "nvfp4"):
         code = stored[depth // 2].item() >> 4 * (depth % 2) & 15
     else:
         code = stored[depth].item()
@@ -84,6 +101,11 @@ def one_weight(weight, block, expert, row, depth):
         return (code - (8 if weight.zeros is None else weight.zeros[where].item())) * scale
     if weight.format == "mxfp4":
         return math.ldexp(small_float(code, 2, 1, 1), scale - 127)
+    if weight.format == "nvfp4":
+        part = row * weight.global_scales.shape[1] // weight.shape[1]
+        return small_float(code, 2, 1, 1) * scale * weight.global_scales[expert, part].item()
+    if weight.format == "mxfp8":
+        return math.ldexp(small_float(code, 4, 3, 7), scale - 127)
     if weight.format == "int8":
         return (code - 256 * (code > 127)) * scale
     return small_float(code, 4, 3, 7 + (weight.values.dtype == torch.float8_e4m3fnuz)) * scale

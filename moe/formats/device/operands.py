@@ -48,7 +48,7 @@ class Matrix(NamedTuple):
     even_depth: Any
     load: Any
     step: Any
-    # Only a step that widens sets these, and the last three are constants.
+    # Only a step that widens sets these. `packing`, `fnuz` and `ptx` are constants.
     widen: Any = None
     zeros: Any = None  # laid out as the scales
     stored_depth: Any = None  # elements a row; `depth / packing` would hide what divides it
@@ -56,6 +56,8 @@ class Matrix(NamedTuple):
     packing: Any = _ONE  # weights in an element of `data`
     fnuz: Any = None  # fp8 is AMD's variant; `data` holds bytes where the GPU lacks the type
     ptx: Any = None  # on NVIDIA's GPUs, how many 8-bit weights a thread holds in a row; else 0
+    global_scales: Any = None
+    global_rows: Any = None  # a constant: how many rows lie under each of them
 
 
 class Block(NamedTuple):
@@ -116,8 +118,11 @@ def load_values(
 
 @triton.jit
 def scale_value(stored: tl.tensor) -> tl.tensor:
-    """A scale in fp32. One stored as a byte is an fp32 exponent."""
-    if stored.dtype.is_int():
+    """A scale in fp32. An unsigned byte is an fp32 exponent; a signed one is an e4m3 number."""
+    if stored.dtype == tl.int8:
+        bits = (stored.to(tl.int32) << 20) & -0x78100000
+        value = bits.to(tl.float32, bitcast=True) * 2.0**120
+    elif stored.dtype == tl.uint8:
         value = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     else:
         value = stored.to(tl.float32)
@@ -137,6 +142,12 @@ def load_scales(
         first = w.scales + (expert.to(tl.int64) * row_blocks + rows // w.block_rows) * column_blocks
         pointers = first + depths // w.block_depth
     return scale_value(tl.load(pointers, mask, 0.0))
+
+
+@triton.jit
+def load_global_scales(w: Matrix, expert: tl.tensor, rows: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    each = w.parts * w.columns // w.global_rows
+    return tl.load(w.global_scales + (expert * each + rows // w.global_rows), mask, 0.0)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from moe.formats.device.operands import (
     Matrix,
     Rows,
     load_activations,
+    load_global_scales,
     load_scales,
     load_values,
     load_weights,
@@ -136,6 +137,9 @@ def scale_outputs(
         acc *= per_column(load_scales(w, block.expert, rows, 0, present), TILE)
         if a.scales is not None:
             acc *= per_row(tl.load(a.scales + block.sources, block.present, 0.0), TILE)
+    if w.global_scales is not None:
+        rows, present = weight_rows(w, block.column, TILE)
+        acc *= per_column(load_global_scales(w, block.expert, rows, present), TILE)
     if a.scales is not None and w.data.dtype.element_ty.is_int():
         acc *= 2.0  # The steps read e4m3fn as e4m3fnuz, which halves it.
     return acc

@@ -26,7 +26,7 @@ class Vector(KernelKind):
 
     def refusal(self, name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> str | None:
         gemm = shape.gemm(name)
-        if not shape.standard_layout or gemm.depth * FORMATS[shape.format].bits % 128:
+        if not shape.standard_layout or gemm.depth % FORMATS[shape.format].chunk:
             return "the vector kernel needs contiguous weight rows of a multiple of 16 bytes"
         if tile.block_n < gemm.parts or tile.block_k < 32:
             return "the vector kernel needs a whole column and a depth of at least 32"

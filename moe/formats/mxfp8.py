@@ -1,0 +1,50 @@
+"""Weight-only MXFP8: e4m3 values, and a power of two for each 32 of a row, stored as in MXFP4."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe.formats.base import Format, Pairs, Scaling
+from moe.formats.device.pairs import LIFT, pick_bytes, small_floats
+from moe.formats.device.scaled import load_widened, widening_step
+from moe.formats.fp8 import LARGEST, widen_fp8
+from moe.formats.mxfp4 import GROUP, exponent_scales, scale_down
+from moe.formats.packing import groups_up_to
+
+
+def _quantize(weight: Tensor) -> dict[str, Tensor]:
+    scaled, scales = scale_down(weight, LARGEST)
+    return {"values": scaled.clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn), "scales": scales}
+
+
+def _dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    return values.float() * exponent_scales(scales)
+
+
+@triton.jit
+def _widen_pairs(
+    words: tl.tuple, lane: tl.tensor, zeros: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    codes = pick_bytes(words[0], words[1], 0x9180 + 0x2222 * lane)
+    return small_floats(codes, 8, 3, 7, factors, DTYPE)
+
+
+MXFP8 = Format(
+    "mxfp8",
+    8,
+    (torch.float8_e4m3fn,),
+    load_widened,
+    widening_step,
+    widen=widen_fp8,
+    pairs=Pairs(_widen_pairs, 2.0**120 / LIFT),
+    widening_cost=2.3,
+    block=(1, GROUP),
+    scaling=Scaling(
+        groups_up_to(GROUP, 1),
+        "[E, rows, depth / 32] rounded up, or a finer power of two",
+        (torch.uint8,),
+    ),
+    quantize=_quantize,
+    dequantize=_dequantize,
+)
