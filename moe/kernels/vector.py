@@ -175,11 +175,16 @@ def project_up(
 
 
 def project_down(
-    hidden: Tensor, w: Matrix, topk_weights: Tensor, context: PassContext, tile: Tile
+    hidden: Tensor,
+    w: Matrix,
+    topk_weights: Tensor,
+    context: PassContext,
+    tile: Tile,
+    out: Tensor | None = None,
 ) -> Tensor:
     """[T*k, I] -> [T, H], weighted and summed."""
     ids, width = context.plan.ids, context.shape.hidden_size
-    out = hidden.new_empty(len(ids), width)
+    out = hidden.new_empty(len(ids), width) if out is None else out
     programs = len(ids) * cdiv(width, tile.block_n)
     lead = vector_prefetch_sizes(w, context, tile)
     args = (hidden, w, ids, topk_weights, out, len(ids), *lead, *_sizes(w, context, tile))
