@@ -43,6 +43,10 @@ class Gpu:
         return self.arch.startswith("gfx")
 
     @property
+    def warp_size(self) -> int:
+        return 64 if self.is_amd else 32
+
+    @property
     def has_fp8(self) -> bool:
         """Whether the matrix units multiply fp8."""
         return self.capability >= 89 or self.arch in ("gfx942", "gfx950")
@@ -54,6 +58,11 @@ class Gpu:
     @property
     def has_tma(self) -> bool:
         return self.capability >= 90 or self == INTERPRETER
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Whether it has the tcgen05 instructions. sm_120 and sm_121, also Blackwell, do not."""
+        return self.capability in range(100, 120)
 
     @property
     def has_dependent_launch(self) -> bool:

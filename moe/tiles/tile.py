@@ -5,12 +5,25 @@ from dataclasses import MISSING, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
+from moe.tiles.gpu import Gpu
 from moe.tiles.kinds import KINDS
 from moe.tiles.kinds.base import KernelKind
 
 KERNELS = tuple(KINDS)
 CACHE_MODIFIERS = ("", ".ca", ".cg")
 EVICTION_POLICIES = ("", "evict_first", "evict_last")
+
+# Well above any tile that is worth running. A table may hold more, and then the default runs.
+_LARGEST = {
+    "block_m": 1024,
+    "block_n": 1024,
+    "block_k": 32768,
+    "group_m": 1024,
+    "num_stages": 32,
+    "persistent": 64,
+}
+_MOST_THREADS = 1024  # of a program
+_MOST_ELEMENTS = 2**20  # of a tensor in Triton
 
 _JSON_KEYS = {
     "block_m": "BLOCK_SIZE_M",
@@ -42,6 +55,8 @@ class Tile:
     widen: bool = False  # convert fp8 weights in registers and leave the activations unquantised
     cache_modifier: str = ""  # on the weight loads
     eviction_policy: str = ""
+    specialize: bool = False  # the compiler gives loading and multiplying warps of their own
+    dot_scaled: bool = False  # `tl.dot_scaled` takes the packed weights and their scales
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -67,6 +82,17 @@ class Tile:
                 f"cache_modifier={self.cache_modifier!r} with eviction_policy="
                 f"{self.eviction_policy!r}: ptxas refuses the pair, so keep one"
             )
+
+    def out_of_range(self, gpu: Gpu) -> str | None:
+        """Which setting is too large for any kernel on `gpu`, or None."""
+        most = _LARGEST | {"num_warps": _MOST_THREADS // gpu.warp_size}
+        for name, largest in most.items():
+            if (value := getattr(self, name)) > largest:
+                return f"{_key(name)}={value} is out of range: use at most {largest}"
+        held = self.block_n * self.block_k * (1 if self.kind.matrix_units else self.block_m)
+        if held > _MOST_ELEMENTS:
+            return f"a step holds {held} weights: use blocks of at most {_MOST_ELEMENTS}"
+        return None
 
     @property
     def kind(self) -> KernelKind:
@@ -115,7 +141,7 @@ class Tile:
         words = [self.kernel, f"{self.block_m}x{self.block_n}x{self.block_k}"]
         words += [f"g{self.group_m}", f"w{self.num_warps}", f"s{self.num_stages}"]
         words += [f"p{self.persistent}"] if self.persistent else []
-        words += [name for name in ("swap", "tma", "flatten", "widen") if getattr(self, name)]
+        words += [field.name for field in fields(self) if getattr(self, field.name) is True]
         return " ".join(filter(None, [*words, self.cache_modifier, self.eviction_policy]))
 
 
