@@ -1,7 +1,7 @@
 """A rank's place in a tensor- and expert-parallel layer, and collectives with their gradients."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 EP_MODES = ("all_reduce", "all_to_all")
 _COLLECTIVES = torch.ops._c10d_functional
+_Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
 class Group(NamedTuple):
@@ -37,11 +38,19 @@ class Group(NamedTuple):
             )
         return Group(group.group_name, group.rank(), group.size())
 
-    def share(self, tensor: Tensor) -> Tensor:
+    def share(self, tensor: _Optional) -> _Optional:
         """For a tensor that all ranks hold and each uses in part: its gradient is their sum."""
-        if self.size == 1 or not (tensor.requires_grad and torch.is_grad_enabled()):
+        if self.size == 1 or not _trains(tensor):
             return tensor
         return _Share.apply(tensor, self.name)
+
+    def once(self, bias: Tensor | None) -> Tensor | None:
+        """For a bias that all ranks hold: each gets its gradient, but only the first adds it."""
+        if bias is None or self.size == 1:
+            return bias
+        if _trains(bias):
+            return self.share(bias) * (1 if self.rank == 0 else 0)
+        return bias if self.rank == 0 else None
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The ranks' sum. They all go on to the same loss, so its gradient is not summed."""
@@ -121,6 +130,10 @@ def make_split(tp_group: Any, ep_group: Any, mesh: "DeviceMesh | None", ep_mode:
                 "one, as two dimensions of a mesh do"
             )
     return split
+
+
+def _trains(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _ranks(group: Any) -> set[int]:

@@ -1,5 +1,6 @@
 """What the layer's parts share: tensors that may be split, their first values and state dicts."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,7 @@ class SplitModule(nn.Module):
         for name, parameter in self.named_parameters(recurse=False):
             if name.endswith("bias"):
                 nn.init.zeros_(parameter)
-            elif not parameter.is_meta:
+            elif parameter.dim() > 1 and not parameter.is_meta:
                 seed = torch.randint(2**62, (1,), device="cpu")
                 if self.split.tp_size * self.split.ep_size > 1:
                     seed = self.split.tp.first(self.split.ep.first(seed.to(parameter.device)))
@@ -86,6 +87,12 @@ def _draw(weight: Tensor, cuts: Cuts, seed: int) -> None:
 def check_count(name: str, value: object, least: int = 1) -> None:
     if not isinstance(value, int) or isinstance(value, bool) or value < least:
         raise ValueError(f"{name}={value!r}: use a whole number, at least {least}")
+
+
+def check_number(name: str, value: object, least: float = -math.inf) -> None:
+    if not isinstance(value, int | float) or not math.isfinite(value) or value < least:
+        bound = "" if least == -math.inf else f", at least {least}"
+        raise ValueError(f"{name}={value!r}: use a finite number{bound}")
 
 
 def divide(name: str, value: int, ranks: int, over: str) -> int:

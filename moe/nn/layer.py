@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from moe.activations import get_activation
 from moe.distributed.all_to_all import dispatch_and_combine
 from moe.distributed.groups import Group, make_split
-from moe.distributed.split_module import check_count
+from moe.distributed.split_module import check_count, check_number
 from moe.formats.registry import PLAIN
 from moe.hf.checkpoint import load
 from moe.hf.config import keywords
 from moe.inputs import Rule
+from moe.nn.latent import LatentProjections
 from moe.nn.routed_experts import RoutedExperts
 from moe.nn.router import Router, RouterOutput, RouterStats
 from moe.nn.shared_experts import SharedExperts
@@ -31,7 +32,7 @@ class MoELayer(nn.Module):
         num_experts: E. Like the other sizes it is the whole layer's, however that is split.
         top_k: How many experts each token visits.
         activation: "swiglu", "geglu", "relu2" (not gated) or "swiglu_clamped".
-        scoring: "softmax" over all experts, or "sigmoid".
+        scoring: "softmax" over all experts, "sigmoid" or "sqrtsoftplus".
         renormalize: Divide a token's k weights by their sum.
         routed_scaling_factor: Then multiply them by this.
         num_groups: Cut the experts into this many consecutive groups...
@@ -39,11 +40,18 @@ class MoELayer(nn.Module):
         selection_bias: Add an fp32 buffer to the scores when picking, but not when weighing.
         router_bias: Add a parameter to the logits.
         router_dtype: The logits' dtype, if not the layer's.
+        router_softcap: If not 0, the logits become this times tanh(logits / this).
         router_jitter: In training, multiply the input by uniform noise within 1 ± this.
         expert_bias: Give both of an expert's projections a bias.
         weight_on_input: Weigh the experts' inputs, and not their outputs.
         shared_intermediate_size: The shared experts' width, all together; 0 for none.
         shared_gate: Multiply their output by a learnt sigmoid gate.
+        shared_activation: Theirs, if not `activation`.
+        shared_bias: Give both of their projections a bias.
+        shared_scaling_factor: Multiply their output by this.
+        latent_size: If not 0, tokens are projected to this width for the routed experts, and back.
+        latent_bias: Give both of those projections a bias.
+        latent_norm_eps: If given, an RMS norm with this epsilon comes before the projection back.
         keep_stats: Leave each call's `RouterStats` in `stats`.
         tp_group: The ranks that split I.
         ep_group: The ranks that split E.
@@ -70,11 +78,18 @@ class MoELayer(nn.Module):
         selection_bias: bool = False,
         router_bias: bool = False,
         router_dtype: torch.dtype | None = None,
+        router_softcap: float = 0.0,
         router_jitter: float = 0.0,
         expert_bias: bool = False,
         weight_on_input: bool = False,
         shared_intermediate_size: int = 0,
         shared_gate: bool = False,
+        shared_activation: str | None = None,
+        shared_bias: bool = False,
+        shared_scaling_factor: float = 1.0,
+        latent_size: int = 0,
+        latent_bias: bool = False,
+        latent_norm_eps: float | None = None,
         keep_stats: bool = False,
         tp_group: "ProcessGroup | DeviceMesh | None" = None,
         ep_group: "ProcessGroup | DeviceMesh | None" = None,
@@ -90,6 +105,12 @@ class MoELayer(nn.Module):
         check_count("shared_intermediate_size", shared_intermediate_size, 0)
         if shared_gate and not shared_intermediate_size:
             raise ValueError("shared_gate=True has nothing to gate: pass shared_intermediate_size")
+        check_number("shared_scaling_factor", shared_scaling_factor)
+        check_count("latent_size", latent_size, 0)
+        if latent_norm_eps is not None:
+            check_number("latent_norm_eps", latent_norm_eps, 0)
+        if (latent_bias or latent_norm_eps is not None) and not latent_size:
+            raise ValueError("latent_bias and latent_norm_eps need projections: pass latent_size")
         if not 0 <= router_jitter < 1:
             raise ValueError(f"router_jitter={router_jitter!r}: use at least 0 and less than 1")
         if (dtype := dtype or torch.get_default_dtype()) not in PLAIN:
@@ -100,7 +121,7 @@ class MoELayer(nn.Module):
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
         self.num_experts, self.top_k, self.activation = num_experts, top_k, activation
         self.router_jitter = router_jitter or 0  # torch.compile would make 0.0 symbolic.
-        self.keep_stats = keep_stats
+        self.latent_size, self.keep_stats = latent_size, keep_stats
         self.stats: RouterStats | None = None
         self.split = make_split(tp_group, ep_group, mesh, ep_mode)
         function = get_activation(activation)
@@ -112,10 +133,11 @@ class MoELayer(nn.Module):
             bias=router_bias,
             selection_bias=selection_bias,
             logits_dtype=router_dtype,
+            softcap=router_softcap,
             **factory,
         )
         self.experts = RoutedExperts(
-            (num_experts, hidden_size, intermediate_size),
+            (num_experts, latent_size or hidden_size, intermediate_size),
             function,
             self.split,
             bias=expert_bias,
@@ -125,7 +147,24 @@ class MoELayer(nn.Module):
         self.shared: SharedExperts | None = None
         if width := shared_intermediate_size:
             self.shared = SharedExperts(
-                hidden_size, width, function, self.split, gate=shared_gate, **factory
+                hidden_size,
+                width,
+                get_activation(shared_activation or activation),
+                self.split,
+                gate=shared_gate,
+                bias=shared_bias,
+                scale=shared_scaling_factor,
+                **factory,
+            )
+        self.latent: LatentProjections | None = None
+        if width := latent_size:
+            self.latent = LatentProjections(
+                hidden_size,
+                width,
+                self.split,
+                bias=latent_bias,
+                norm_eps=latent_norm_eps,
+                **factory,
             )
 
     @classmethod
@@ -192,18 +231,24 @@ class MoELayer(nn.Module):
         self.router.update_selection_bias(rate, Group.of(group, "group"))
 
     def reset_parameters(self) -> None:
-        for part in (self.router, self.experts, self.shared):
+        for part in (self.router, self.experts, self.shared, self.latent):
             if part is not None:
                 part.reset_parameters()
 
     def _mix(self, x: Tensor, routed: RouterOutput) -> Tensor:
-        tp, ep, experts, shared = self.split.tp, self.split.ep, self.experts, self.shared
-        x, weights = tp.share(x), tp.share(routed.weights)
+        tp, shared, latent = self.split.tp, self.shared, self.latent
+        if latent is None:
+            out = self._run_experts(x := tp.share(x), routed)
+            return tp.sum(out if shared is None else out + shared(x))
+        out = latent(tp.sum(self._run_experts(tp.share(latent(x)), routed)), True)
+        return out if shared is None else out + tp.sum(shared(tp.share(x)))
+
+    def _run_experts(self, x: Tensor, routed: RouterOutput) -> Tensor:
+        """This tensor-parallel rank's term of the routed experts' output."""
+        ep, experts, weights = self.split.ep, self.experts, self.split.tp.share(routed.weights)
         if self.split.token_group.size > 1:
-            out = dispatch_and_combine(experts, x, routed.ids, weights, ep, experts.count)
-        else:
-            out = ep.sum(experts(ep.share(x), routed.ids, ep.share(weights)))
-        return tp.sum(out if shared is None else out + shared(x))
+            return dispatch_and_combine(experts, x, routed.ids, weights, ep, experts.count)
+        return ep.sum(experts(ep.share(x), routed.ids, ep.share(weights)))
 
     def _keep(self, stats: RouterStats | None) -> None:
         """A pass that checkpointing repeats is not kept: that would hold on to its activations."""

@@ -74,7 +74,7 @@ class RoutedExperts(SplitModule):
             weights,
             self.activation,
             gate_up_bias=self.gate_up_bias,
-            down_bias=self._down_bias(),
+            down_bias=self.split.tp.once(self.down_bias),
             total_experts=self.total_experts,
             weight_on_input=self.weight_on_input,
         )
@@ -127,7 +127,7 @@ class RoutedExperts(SplitModule):
         routing = Routing(*(x.new_empty(1, top_k, dtype=t) for t in (torch.int32, torch.float32)))
         for with_gradients in {False, training}:
             with torch.set_grad_enabled(with_gradients):
-                biases = self.gate_up_bias, self._down_bias()
+                biases = self.gate_up_bias, self.split.tp.once(self.down_bias)
             experts = gather_experts(gate_up, down, self.activation, *biases, self.total_experts)
             dispatch.compile_all(x, routing, experts, with_gradients, max_tokens)
 
@@ -151,15 +151,6 @@ class RoutedExperts(SplitModule):
     def _cuts(self, weight: str) -> tuple[Cut, Cut]:
         tp, ep = self.split.tp[1:], self.split.ep[1:]
         return Cut(0, *ep), Cut(2, *tp) if weight == "down" else Cut(1, *tp, self.parts)
-
-    def _down_bias(self) -> Tensor | None:
-        """Every tensor-parallel rank holds it and gets its gradient, but only the first adds it."""
-        bias, tp = self.down_bias, self.split.tp
-        if bias is None or tp.size == 1:
-            return bias
-        if bias.requires_grad and torch.is_grad_enabled():
-            return tp.share(bias) * (1 if tp.rank == 0 else 0)
-        return bias if tp.rank == 0 else None
 
     def _quantize(self, name: str, format: str, options: dict[str, Any]) -> QuantizedWeight:
         """Under tensor parallelism the whole weight is quantised, so the split changes no value."""

@@ -1,6 +1,5 @@
 """The router: its parameters, and what training needs to know of its choices."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe.distributed.groups import Group, Split
-from moe.distributed.split_module import SplitModule, check_count, divide
+from moe.distributed.split_module import SplitModule, check_count, check_number, divide
 from moe.formats.registry import PLAIN
 from moe.inputs import Rule
 from moe.ops.route import route, wide_logits
@@ -53,13 +52,15 @@ class Router(SplitModule):
         bias: bool,
         selection_bias: bool,
         logits_dtype: torch.dtype | None,
+        softcap: float,
         **factory: Any,
     ) -> None:
         super().__init__(split)
         _check_rule(rule, shape[0])
         if logits_dtype is not None and logits_dtype not in PLAIN:
             raise ValueError(f"router_dtype={logits_dtype!r}: use torch.float32, or None")
-        self.logits_dtype = logits_dtype
+        check_number("router_softcap", softcap, 0)
+        self.logits_dtype, self.softcap = logits_dtype, softcap or None
         # As text: with dynamic=True, torch.compile makes a float attribute symbolic, finds that it
         # cannot stay so, and traces everything a second time.
         self._rule: tuple[Any, ...] = tuple(rule._replace(scale=repr(float(rule.scale))))  # type: ignore[arg-type]
@@ -82,6 +83,8 @@ class Router(SplitModule):
 
     def forward(self, x: Tensor) -> RouterOutput:
         logits, shifts = self._logits(x), self.selection_bias
+        if (cap := self.softcap) is not None:
+            logits = (logits / cap).tanh() * cap
         ids, weights = route(logits, shifts, self.rule)
         if shifts is not None and self.training and torch.is_grad_enabled():
             # Checkpointing may count a pass twice. The update only compares experts.
@@ -92,7 +95,7 @@ class Router(SplitModule):
         logits = routed.logits.float()
         experts, tokens = logits.shape[1], max(logits.shape[0], 1)
         counts, scores = _count(routed.ids, experts), score(logits, self.rule.scoring)
-        if self.rule.scoring == "sigmoid":
+        if self.rule.scoring != "softmax":
             scores = scores / (scores.sum(1, keepdim=True) + EPSILON)
         shares = counts.float() / (tokens * self.rule.top_k)
         balance = (shares * scores.sum(0)).sum() * experts / tokens
@@ -111,8 +114,7 @@ class Router(SplitModule):
 
     def _logits(self, x: Tensor) -> Tensor:
         share, dtype = self.split.token_group.share, self.logits_dtype
-        weight, bias = share(self.weight), self.bias
-        bias = None if bias is None else share(bias)
+        weight, bias = share(self.weight), share(self.bias)
         if dtype is None:
             return F.linear(x, weight, bias)
         if dtype == torch.float32:
@@ -152,8 +154,7 @@ def _check_rule(rule: Rule, experts: int) -> None:
         check_count(name, getattr(rule, name))
     if rule.scoring not in SCORINGS:
         raise ValueError(f"scoring={rule.scoring!r} is unknown: use one of {', '.join(SCORINGS)}")
-    if not isinstance(rule.scale, int | float) or not math.isfinite(rule.scale):
-        raise ValueError(f"routed_scaling_factor={rule.scale!r}: use a finite number")
+    check_number("routed_scaling_factor", rule.scale)
     if rule.top_k > experts:
         raise ValueError(f"top_k={rule.top_k}: it must be at most num_experts={experts}")
     if rule.top_groups > rule.num_groups:
