@@ -5,6 +5,11 @@ class TunerError(ValueError):
     """Shown as one line, with no traceback. It names the value and the remedy."""
 
 
+def printable(text: object) -> str:
+    """One line that cannot steer a terminal: control characters are spelt out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
 def one_line(error: BaseException) -> str:
     """An exception's type and last line, which is where Triton's compiler gives its reason."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]

@@ -1,5 +1,6 @@
 """What the reports of all modes share: tables, file names, versions and figures."""
 
+import html
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,11 +11,18 @@ from typing import Any
 import torch
 import triton
 
+from tuner.errors import printable
+
 Rows = Sequence[Sequence[str]]  # the heading, then the body
+
+_MARKUP = re.compile(
+    r"[\\`*\[\]~$#]|(?<![^\W_])_|_(?![^\W_])"
+)  # An underscore inside a word is text.
 
 
 def markdown_table(rows: Rows, figures: bool = True, padded: bool = False) -> str:
     """With `figures`, all columns but the first align right. `padded` also suits a console."""
+    rows = [[cell.replace("|", "\\|") for cell in row] for row in rows]
     first, *widths = _widths(rows) if padded else [0] * len(rows[0])
     mark = ":" * figures
     rule = ["-" * max(first, 3), *(f"---{mark}".rjust(width, "-") for width in widths)]
@@ -27,6 +35,21 @@ def markdown_table(rows: Rows, figures: bool = True, padded: bool = False) -> st
 def console_table(rows: Rows) -> str:
     widths = _widths(rows)
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+
+
+def plain_text(text: object) -> str:
+    """A user's text, on one line that Markdown shows as it is."""
+    return _MARKUP.sub(r"\\\g<0>", html.escape(printable(text), quote=False))
+
+
+def code_span(text: object) -> str:
+    line = printable(text)
+    ticks, gap = _fence(line, 1), " " * ("`" in line)
+    return f"{ticks}{gap}{line}{gap}{ticks}"
+
+
+def code_block(text: str, language: str = "") -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
 
 
 def safe_name(text: str) -> str:
@@ -56,6 +79,11 @@ def figure(path: Path, dpi: int, **options: Any) -> Iterator[Any]:
     yield drawing.subplots()
     path.parent.mkdir(parents=True, exist_ok=True)
     drawing.savefig(path, dpi=dpi)
+
+
+def _fence(text: str, least: int) -> str:
+    """More backticks than `text` has in a row."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _widths(rows: Rows) -> list[int]:

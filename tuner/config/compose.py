@@ -16,8 +16,9 @@ from moe.hf.config.keywords import read_config, read_sizes
 from moe.tiles.gpu import INTERPRETER, Gpu
 from moe.tiles.ranking import BATCH_SIZES
 from moe.tiles.shape import Shape
+from tuner.config.fields import as_list
 from tuner.config.job import Job, split_shape
-from tuner.config.schema import CONF, Config, HardwareConfig, as_list, group_files
+from tuner.config.schema import CONF, Config, HardwareConfig, group_files
 from tuner.errors import TunerError
 from tuner.workload.batches import check_blocks
 

@@ -13,7 +13,9 @@ from moe.tables.lookup import user_folders
 from moe.tiles.gpu import Gpu
 from moe.tiles.ranking import BATCH_SIZES
 from moe.tiles.shape import PASSES, Shape
-from tuner.config.schema import BenchOptions, ServeOptions, ServerOptions
+from tuner.config.bench import BenchOptions
+from tuner.config.schema import ServerOptions
+from tuner.config.serve import ServeOptions
 from tuner.errors import TunerError
 from tuner.workload.batches import Workload, shard_blocks
 from tuner.workload.routing import check_routing
@@ -117,6 +119,7 @@ def split_shape(layer: Mapping[str, Any], format: str, tp: int = 1, ep: int = 1)
     for name, value in zip(names, [*sizes, tp, ep], strict=True):
         if value < 1:
             raise TunerError(f"{name}={value}: use 1 or more")
+    hidden = layer.get("latent_size") or hidden  # The experts see only the projected tokens.
     if top_k > experts:
         raise TunerError(f"model.top_k={top_k} exceeds the {experts} experts: lower it")
     if inner % tp:

@@ -1,0 +1,50 @@
+"""The overrides of `mode=bench`. Nothing here imports torch."""
+
+# ruff: noqa: RUF009 (the calls return dataclass fields)
+
+from dataclasses import dataclass
+from typing import Any
+
+from tuner.config.fields import chosen, name_field, names_field, path_field
+from tuner.errors import TunerError
+
+GRIDS = ("reference", "formats", "training")
+MEASURE_NAMES = ("time", "layer", "memory", "host", "training")
+DEFAULT_PEERS = (
+    "vllm", "vllm_tuned", "deep_gemm", "grouped_mm", "grouped_mm_gather", "liger"
+)  # fmt: skip
+PEERS = (*DEFAULT_PEERS, "grouped_mm_compiled")
+
+
+@dataclass
+class BenchOptions:
+    """The `bench.*` overrides."""
+
+    grid: str | None = name_field()  # None takes the job's own shape
+    # The next three are each a list, or one name.
+    shapes: Any = names_field()  # of the grid; None takes all
+    measure: Any = names_field()  # None takes "training" for that grid, else "time"
+    peers: Any = names_field()  # None takes DEFAULT_PEERS
+    vllm_folder: str | None = path_field()  # of tuned vLLM files, besides the one under `out`
+    vllm_trials: int = 0  # also try this many of the tiles predicted to suit vLLM best
+    liger_shapes: int = 1  # Liger runs on the first so many: it tunes 240 kernels for each.
+    rounds: int = 9
+    name: str | None = path_field()  # starts the results' file names
+
+    @property
+    def measures(self) -> list[str]:
+        default = "training" if self.grid == "training" else "time"
+        return chosen("measure", self.measure, MEASURE_NAMES, [default])
+
+    @property
+    def peer_names(self) -> list[str]:
+        return chosen("peers", self.peers, PEERS, DEFAULT_PEERS)
+
+    def check(self) -> None:
+        chosen("grid", self.grid, GRIDS, [])
+        chosen("peers", self.peers, PEERS, [])
+        if not self.measures:
+            raise TunerError(f"bench.measure=[]: choose from {', '.join(MEASURE_NAMES)}")
+        for name, least in (("vllm_trials", 0), ("liger_shapes", 0), ("rounds", 1)):
+            if (value := getattr(self, name)) < least:
+                raise TunerError(f"bench.{name}={value}: use {least} or more")
