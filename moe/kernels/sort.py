@@ -156,7 +156,7 @@ def _place_kernel(
 ) -> None:
     """The first programs each place one span of pairs; the other E each describe one expert."""
     await_inputs(OVERLAP)
-    program, spans = tl.program_id(0), tl.cdiv(count, span)
+    program, spans = tl.program_id(0), tl.num_programs(0) - E
     STEP: tl.constexpr = (8192 + BINS - 1) // BINS
     everywhere = tl.zeros([STEP, BINS], tl.int32)
     earlier = tl.zeros([STEP, BINS], tl.int32)
