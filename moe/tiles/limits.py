@@ -7,6 +7,8 @@ from moe.tiles.tile import Tile, Tiles
 
 def refusal(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> str | None:
     """Why the tile cannot run the GEMM called `name`, or None if it can."""
+    if reason := tile.out_of_range(gpu):
+        return reason
     if not tile.sorts and name not in FORWARD:
         return f"the {tile.kernel} kernel has no backward pass"
     return tile.kind.refusal(name, tile, shape, tokens, gpu)
