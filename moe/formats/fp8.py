@@ -79,6 +79,12 @@ def _fp8_step(
     partial = unscaled_step(None, a, w, block, k, TILE)
     if w.parts == 1 and TILE.block_n <= w.block_rows:
         scales = per_row(row_scales * load_scales(w, block.expert, block.column, k, True), TILE)
+    elif TILE.specialize and w.even_columns and TILE.block_n <= w.parts * w.block_rows:
+        # A thread reads a whole row from tensor memory, and has no room for a scale a column.
+        gate = row_scales * load_scales(w, block.expert, block.column, k, True)
+        up = row_scales * load_scales(w, block.expert, w.columns + block.column, k, True)
+        gates = per_column(tl.arange(0, TILE.block_n) < TILE.block_n // 2, TILE)
+        scales = tl.where(gates, per_row(gate, TILE), per_row(up, TILE))
     else:
         rows, present = weight_rows(w, block.column, TILE)
         column_scales = load_scales(w, block.expert, rows, k, present)

@@ -21,7 +21,13 @@ from moe.formats.device.operands import (
     product,
     weight_rows,
 )
-from moe.formats.device.scaled import load_groups, load_widened, scale_groups, widening_step
+from moe.formats.device.scaled import (
+    load_groups,
+    load_widened,
+    microscaled_step,
+    scale_groups,
+    widening_step,
+)
 from moe.formats.packing import groups_up_to, magnitudes
 
 GROUP = 32
@@ -58,7 +64,9 @@ def _step(
     The codes' bits stand for 2 ** -126 of their values in bf16. A scale has no room for all of that
     factor, so it takes half and the far fewer partial products take the rest.
     """
-    if a.data.dtype.element_ty == tl.bfloat16 and TILE.block_k >= 8 * TILE.block_m:
+    if TILE.dot_scaled:
+        acc = microscaled_step(acc, a, w, block, k, TILE)
+    elif a.data.dtype.element_ty == tl.bfloat16 and TILE.block_k >= 8 * TILE.block_m:
         rows, present = weight_rows(w, block.column, TILE)
         codes = place_bits(load_weights(w, block, k, TILE), 4, 6, 0x81C0, 0, tl.bfloat16, w.ptx)
         stored = load_groups(w.scales, w, block.expert, rows, present, k, TILE)

@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.formats.base import Format, Pairs, Scaling
+from moe.formats.device.operands import Block, Matrix, Rows
 from moe.formats.device.pairs import LIFT, pick_bytes, small_floats
-from moe.formats.device.scaled import load_widened, widening_step
+from moe.formats.device.scaled import load_widened, microscaled_step, widening_step
 from moe.formats.fp8 import LARGEST, widen_fp8
 from moe.formats.mxfp4 import GROUP, exponent_scales, scale_down
 from moe.formats.packing import groups_up_to
@@ -30,12 +31,23 @@ def _widen_pairs(
     return small_floats(codes, 8, 3, 7, factors, DTYPE)
 
 
+@triton.jit
+def _step(
+    acc: tl.tensor, a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    if TILE.dot_scaled:
+        acc = microscaled_step(acc, a, w, block, k, TILE)
+    else:
+        acc = widening_step(acc, a, w, block, k, TILE)
+    return acc
+
+
 MXFP8 = Format(
     "mxfp8",
     8,
     (torch.float8_e4m3fn,),
     load_widened,
-    widening_step,
+    _step,
     widen=widen_fp8,
     pairs=Pairs(_widen_pairs, 2.0**120 / LIFT),
     widening_cost=2.3,

@@ -4,6 +4,7 @@ An epilogue is a named tuple of kernel arguments whose `write` field is a device
 `write(epilogue, acc, w, block, TILE)`, with `acc` [block_m, block_n] in fp32.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -26,6 +27,7 @@ from moe.kernels.schedule import (
 )
 from moe.kernels.sort import most_blocks
 from moe.runtime.launch import cdiv, constants, launch
+from moe.tiles.gpu import INTERPRETER
 from moe.tiles.tile import Tile
 
 
@@ -46,7 +48,9 @@ def _compute(a: Rows, w: Matrix, block: Block, epilogue: tl.tuple, TILE: tl.cons
         acc = tl.zeros([TILE.block_n, TILE.block_m], tl.float32)
     else:
         acc = tl.zeros([TILE.block_m, TILE.block_n], tl.float32)
-    for k in range(0, w.depth, TILE.block_k):
+    # A flattened tile is specialised from its outer loop, so that its epilogue overlaps too.
+    SPECIALIZE: tl.constexpr = TILE.specialize and not TILE.flatten
+    for k in tl.range(0, w.depth, TILE.block_k, warp_specialize=SPECIALIZE):
         acc = w.step(acc, a, w, block, k, TILE)
     acc = scale_outputs(acc, a, w, block, TILE)
     if TILE.swap:
@@ -91,14 +95,19 @@ def _grouped_kernel(
             block = Block(a_descriptor, w_descriptor, expert, first, rows, sources, present, column)
             _compute(a, w, block, epilogue, TILE)
     else:
-        if OVERLAP:
+        SPECIALIZE: tl.constexpr = TILE.specialize and TILE.flatten
+        if OVERLAP and not SPECIALIZE:  # There the prefetch's values would be spilled.
             if tl.program_id(0) < early:
                 prefetch_sorted(w, schedule, expected, group_m, sectors, TILE)
         await_inputs(OVERLAP)
         row_blocks = tl.load(schedule.blocks)
         programs = tl.num_programs(0)
         for tile in tl.range(
-            tl.program_id(0), row_blocks * column_blocks, programs, flatten=TILE.flatten
+            tl.program_id(0),
+            row_blocks * column_blocks,
+            programs,
+            flatten=TILE.flatten,
+            warp_specialize=SPECIALIZE,
         ):
             index, column = split_tile(tile, row_blocks, column_blocks, group_m)
             expert, first, rows, sources, present = sorted_rows(schedule, index, TILE)
@@ -129,12 +138,11 @@ def grouped_matmul(
     else:  # Enough for the share of the pairs that is expected here; programs loop over any more.
         expected = min(count, count * shape.num_experts * 5 // (shape.total_experts * 4) + 8)
         programs = most_blocks(expected, shape.num_experts, tile.block_m) * column_blocks
-    a_descriptor = w_descriptor = None
-    if tile.tma and context.gpu.has_tma:
-        if FORMATS[shape.format].packing is None:
-            w_descriptor = _weight_descriptor(w, tile)
-        if tile.sorts and not gathers and not tile.swap and _rows_are_aligned(a.data):
-            a_descriptor = TensorDescriptor.from_tensor(a.data, [tile.block_m, tile.block_k])
+    a_descriptor, w_descriptor = _descriptors(a, w, context, tile, gathers)
+    if tile.specialize and (a_descriptor is None or w_descriptor is None):
+        return grouped_matmul(a, w, epilogue, context, replace(tile, specialize=False), gathers)
+    if tile.specialize and tile.flatten:  # The multiplying warp has no register to spare for sizes.
+        w = w._replace(columns=tl.constexpr(int(w.columns)), depth=tl.constexpr(int(w.depth)))
     args = (a, w, a_descriptor, w_descriptor, schedule_of(context, tile, gathers), epilogue)
     launch(
         _grouped_kernel,
@@ -148,6 +156,24 @@ def grouped_matmul(
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )
+
+
+def _descriptors(
+    a: Rows, w: Matrix, context: PassContext, tile: Tile, gathers: bool
+) -> tuple[TensorDescriptor | None, TensorDescriptor | None]:
+    """Of the activations and of the weights, where the tile wants them and they can be had."""
+    gpu, rows, weights = context.gpu, None, None
+    if not tile.tma or not gpu.has_tma:
+        return None, None
+    if tile.specialize:  # Its loading warp takes descriptor loads only, so TMA also gathers.
+        wanted = gpu.has_tensor_memory or gpu == INTERPRETER
+    else:
+        wanted = tile.sorts and not gathers and not tile.swap
+    if wanted and _rows_are_aligned(a.data):
+        rows = TensorDescriptor.from_tensor(a.data, [1 if gathers else tile.block_m, tile.block_k])
+    if FORMATS[context.shape.format].packing is None:
+        weights = _weight_descriptor(w, tile)
+    return rows, weights
 
 
 def _rows_are_aligned(tensor: Tensor) -> bool:

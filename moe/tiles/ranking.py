@@ -22,6 +22,11 @@ RankedTiles = dict[
 ]  # for each GEMM, best first; any one of each runs together
 
 
+def is_proven(tile: Tile, gpu: Gpu) -> bool:
+    """Whether the tile may run on `gpu` unchecked. The others wait for a tuning job there."""
+    return tile.kernel != "blackwell"
+
+
 @lru_cache(maxsize=1024)
 def families(
     shape: Shape,
@@ -29,10 +34,12 @@ def families(
     gpu: Gpu,
     pass_name: str = "forward",
     without: frozenset[str] = frozenset(),
+    unproven: bool = False,
 ) -> tuple[RankedTiles, ...]:
     """The tiles that sort and those that do not, the more promising kind first.
 
-    `without` names kernels to leave out.
+    `without` names kernels to leave out. `unproven` is for a caller that will check the tiles on
+    the device: it adds those that have never run on a GPU.
     """
 
     def ranked(name: str, sorts: bool) -> tuple[Tile, ...]:
@@ -41,6 +48,7 @@ def families(
             for tile in candidates(name, shape, gpu)
             if tile.sorts == sorts
             and tile.kernel not in without
+            and (unproven or is_proven(tile, gpu))
             and not refusal(name, tile, shape, tokens, gpu)
         ]
         return tuple(sorted(usable, key=lambda tile: gemm_us(name, tile, shape, tokens, gpu)))

@@ -57,6 +57,7 @@ class Tile:
     eviction_policy: str = ""
     specialize: bool = False  # the compiler gives loading and multiplying warps of their own
     dot_scaled: bool = False  # `tl.dot_scaled` takes the packed weights and their scales
+    by_chunk: bool = False  # `vector`: each thread loads the activations of its own weights
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -82,6 +83,9 @@ class Tile:
                 f"cache_modifier={self.cache_modifier!r} with eviction_policy="
                 f"{self.eviction_policy!r}: ptxas refuses the pair, so keep one"
             )
+        for name in ("specialize", "dot_scaled"):
+            if getattr(self, name) and self.kernel != "blackwell":
+                raise ValueError(f"{name} with kernel={self.kernel!r}: use kernel='blackwell'")
 
     def out_of_range(self, gpu: Gpu) -> str | None:
         """Which setting is too large for any kernel on `gpu`, or None."""
@@ -110,6 +114,12 @@ class Tile:
     def quantizes_activations(self) -> bool:
         """Whether it would, given fp8 weights."""
         return self.kind.matrix_units and not self.widen
+
+    @property
+    def variety(self) -> tuple[object, ...]:
+        """The cost model errs alike on tiles of one variety, so a search tries some of each."""
+        overlaps = self.specialize and self.flatten
+        return self.kernel, self.swap, self.widen, self.specialize, overlaps, self.dot_scaled
 
     @cached_property
     def compiled(self) -> "Tile":

@@ -178,6 +178,8 @@ def load_activations(
             mask = mask & (depths < w.depth - k)
         first = a.data + block.sources[:, None].to(tl.int64) * w.depth + depths
         values = tl.load(first + k, mask, 0.0)
+    elif block.a_descriptor.block_shape[0] == 1:
+        values = block.a_descriptor.gather(block.sources, k)
     else:
         values = block.a_descriptor.load([block.first_row, k])
     return values

@@ -128,6 +128,23 @@ def widening_step(
 
 
 @triton.jit
+def microscaled_step(
+    acc: tl.tensor, a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """`step` for a `dot_scaled` tile, which swaps. The activations keep their 16 bits."""
+    rows, present = weight_rows(w, block.column, TILE)
+    activations = load_activations(a, w, block, k, TILE)
+    weights = load_weights(w, block, k, TILE)
+    scales = load_groups(w.scales, w, block.expert, rows, present, k, TILE)
+    if weights.dtype == tl.int8:  # fp8, where the GPU lacks the type
+        weights = weights.to(tl.uint8, bitcast=True)
+    # Triton 3.6's interpreter takes no bare strings here.
+    STORED: tl.constexpr = tl.constexpr("e2m1" if w.packing == 2 else "e4m3")
+    GIVEN: tl.constexpr = tl.constexpr("bf16" if activations.dtype == tl.bfloat16 else "fp16")
+    return tl.dot_scaled(weights, scales, STORED, activations.T, None, GIVEN, acc)
+
+
+@triton.jit
 def scale_outputs(
     acc: tl.tensor, a: Rows, w: Matrix, block: Block, TILE: tl.constexpr
 ) -> tl.tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from moe.formats.registry import FORMATS
 from moe.tiles.counts import expected_blocks, operand_bytes
 from moe.tiles.gpu import Gpu
 from moe.tiles.kinds.base import (
@@ -31,11 +32,18 @@ class Grouped(KernelKind):
         wide = tile.block_n if tile.swap else tile.block_m
         asynchronous = gpu.capability in range(90, 120) and wide >= 64 and tile.num_warps >= 4
         pipeline = stage_bytes(name, tile, shape) * max(tile.num_stages - (not asynchronous), 1)
-        if weight < activation:  # The widened weights may pass through shared memory.
-            pipeline += tile.block_n * tile.block_k * activation * (not tile.swap)
+        if weight < activation and self.stores_widened(tile, shape, gpu):
+            pipeline += tile.block_n * tile.block_k * activation
         epilogue = tile.block_m * tile.block_n * 2
         total = pipeline + epilogue if tile.flatten else max(pipeline, epilogue // 2)
         return int(total) + BARRIER_BYTES * asynchronous
+
+    def stores_widened(self, tile: Tile, shape: Shape, gpu: Gpu) -> bool:
+        """Whether widened weights may pass through shared memory."""
+        if FORMATS[shape.format].packing is None:
+            return not tile.swap
+        warp_groups = tile.block_m >= 16 and tile.block_n >= 64 and tile.num_warps >= 4
+        return not (tile.swap and warp_groups and gpu.capability == 90)
 
     def tiling(self, name: str, tile: Tile, shape: Shape, tokens: int) -> Tiling:
         if name in WEIGHT_GRADIENTS:  # block_m always cuts the hidden size.
