@@ -121,6 +121,21 @@ def _widen_groups(
 
 
 @triton.jit
+def _as_weights(first: tl.tensor, second: tl.tensor, nibbles: tl.tensor, w: Matrix) -> tl.tensor:
+    weights = as_floats(_widen_groups(first, second, nibbles, w.ptx), tl.bfloat16)
+    if w.ptx == 0:
+        weights *= constant(_LIFT, tl.bfloat16)
+    return weights
+
+
+@triton.jit
+def _row_starts(w: Matrix, expert: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return (
+        w.data + expert.to(tl.int64) * w.stride_expert + rows[:, None].to(tl.int64) * w.stride_row
+    )
+
+
+@triton.jit
 def _load(
     w: Matrix,
     expert: tl.tensor,
@@ -129,25 +144,58 @@ def _load(
     k: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    starts = w.data + expert.to(tl.int64) * w.stride_expert
-    starts += rows[:, None].to(tl.int64) * w.stride_row
-    mask = present[:, None]
+    """Each thread loads whole groups, a plane at a time, and L1 joins the pieces."""
+    starts = _row_starts(w, expert, rows)
     if w.data.dtype.element_ty == tl.uint8 or TILE.block_k < 32:
         depths = k + tl.arange(0, TILE.block_k)[None, :]
-        weights = _load_singly(starts, w, depths, mask & (depths < w.depth))
+        weights = _load_singly(starts, w, depths, present[:, None] & (depths < w.depth))
     else:
         SHAPE: tl.constexpr = (rows.shape[0], TILE.block_k // 32, 4)
-        lanes = tl.arange(0, TILE.block_k // 8)[None, :]
+        lanes, mask = tl.arange(0, TILE.block_k // 8)[None, :], present[:, None]
         if not w.even_depth:
             mask = mask & (lanes // 4 < (w.depth - k) // 32)
         words = starts + ((k // 32 + lanes // 4) * 12 + lanes % 4).to(tl.int64) * w.stride_depth
         first = tl.load(words, mask, 0).reshape(SHAPE)
         second = tl.load(words + 4 * w.stride_depth, mask, 0).reshape(SHAPE)
         nibbles = tl.load(words + 8 * w.stride_depth, mask, 0).reshape(SHAPE)
-        weights = as_floats(_widen_groups(first, second, nibbles, w.ptx), tl.bfloat16)
-        if w.ptx == 0:
-            weights *= constant(_LIFT, tl.bfloat16)
+        weights = _as_weights(first, second, nibbles, w)
     return weights
+
+
+@triton.jit
+def _load_coalesced(
+    starts, w: Matrix, present: tl.tensor, k: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """Two groups as three whole sectors. A pipelined load bypasses L1, and crawls on halves."""
+    first, second = _load_sectors(starts, w, present, k, 0, TILE)
+    nibbles, next_first = _load_sectors(starts, w, present, k, 1, TILE)
+    next_second, next_nibbles = _load_sectors(starts, w, present, k, 2, TILE)
+    return _as_weights(
+        _in_turn(first, next_first),
+        _in_turn(second, next_second),
+        _in_turn(nibbles, next_nibbles),
+        w,
+    )
+
+
+@triton.jit
+def _load_sectors(
+    starts, w: Matrix, present: tl.tensor, k: tl.tensor, SECTOR: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    lanes, mask = tl.arange(0, TILE.block_k // 8)[None, :], present[:, None]
+    if not w.even_depth:
+        mask = mask & (lanes // 8 < (w.depth - k) // 64)
+    words = (
+        starts
+        + (((k // 64 + lanes // 8) * 3 + SECTOR) * 8 + lanes % 8).to(tl.int64) * w.stride_depth
+    )
+    halves = tl.load(words, mask, 0).reshape(present.shape[0], TILE.block_k // 64, 2, 4)
+    return halves.permute(0, 1, 3, 2).split()
+
+
+@triton.jit
+def _in_turn(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    return tl.join(even, odd).permute(0, 1, 3, 2).reshape(even.shape[0], 2 * even.shape[1], 4)
 
 
 @triton.jit
@@ -168,13 +216,23 @@ def _load_singly(starts, w: Matrix, depths: tl.tensor, mask: tl.tensor) -> tl.te
     return codes * constant(_LIFT, tl.bfloat16)
 
 
+@triton.constexpr_function
+def _ends_in_half(words: object) -> bool:
+    """Whether a row has an odd number of groups. `size` makes such a length a constant."""
+    return isinstance(words, int) and words % 24 != 0
+
+
 @triton.jit
 def _step(
     acc: tl.tensor, a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
     rows, present = weight_rows(w, block.column, TILE)
     activations = load_activations(a, w, block, k, TILE)
-    return product(activations, _load(w, block.expert, rows, present, k, TILE), acc, TILE)
+    if w.data.dtype.element_ty == tl.uint8 or TILE.block_k < 64 or _ends_in_half(w.stored_depth):
+        weights = _load(w, block.expert, rows, present, k, TILE)
+    else:
+        weights = _load_coalesced(_row_starts(w, block.expert, rows), w, present, k, TILE)
+    return product(activations, weights, acc, TILE)
 
 
 BF12 = Format(

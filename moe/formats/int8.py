@@ -8,7 +8,15 @@ from torch import Tensor
 from moe.formats.base import FLOATS, Format, Pairs, Scaling, spread
 from moe.formats.device.bits import integer_fill, paired, place_bits
 from moe.formats.device.operands import Matrix
-from moe.formats.device.pairs import LIFT, bits_of, multiply, multiply_add, pick_bytes, signed
+from moe.formats.device.pairs import (
+    LIFT,
+    bits_of,
+    keep_and_flip,
+    multiply,
+    multiply_add,
+    pick_bytes,
+    signed,
+)
 from moe.formats.device.scaled import load_widened, widening_step
 from moe.formats.packing import group_block, magnitudes, row_groups
 
@@ -35,13 +43,18 @@ def _widen_pairs(
     words: tl.tuple, lane: tl.tensor, zeros: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Each value plus 128. As a subnormal, bf16 does hold all eight bits."""
-    codes = pick_bytes(words[0], words[1], 0x1100 + 0x2222 * lane) & 0x00FF00FF
+    codes = pick_bytes(words[0], words[1], 0x1100 + 0x2222 * lane)
     if factors is None:
         ONE: tl.constexpr = bits_of(1.0, 1.0, DTYPE)
-        pairs = multiply_add(codes ^ 0x64806480, ONE, bits_of(-1152.0, -1152.0, DTYPE), DTYPE)
+        pairs = multiply_add(
+            keep_and_flip(codes, 0x00FF00FF, 0x64806480),
+            ONE,
+            bits_of(-1152.0, -1152.0, DTYPE),
+            DTYPE,
+        )
     else:
         offsets = multiply(factors, signed(0x80808080), DTYPE)
-        pairs = multiply_add(codes ^ 0x00800080, factors, offsets, DTYPE)
+        pairs = multiply_add(keep_and_flip(codes, 0x00FF00FF, 0x00800080), factors, offsets, DTYPE)
     return pairs
 
 

@@ -30,6 +30,9 @@ def prefetch_sizes(
         likely = expected_blocks(shape, tokens, tokens) > 0.9 * shape.num_experts
         gap_us = min(2 + tokens * top_k / 512, 6) * likely
     programs = context.gpu.multiprocessors * (1 if tile.kind.warp_specialized else _EARLY_PROGRAMS)
+    if tile.kind.swapped:
+        name = "up" if gathers else "down"
+        programs *= tile.kind.resident(name, tile, shape, context.gpu)
     early, sectors = _lead(w, gap_us, tile.block_n, programs, context.gpu)
     if not tile.sorts:  # Some of its programs have no weights.
         early = early * shape.total_experts // shape.num_experts
@@ -91,14 +94,15 @@ def prefetch_sorted(
     group_m: tl.tensor,
     sectors: tl.tensor,
     TILE: tl.constexpr,
+    run: tl.tensor = 1,
 ) -> None:
-    """Prefetch for this program's first tile.
+    """Prefetch for this program's first tile, which starts a `run` of them.
 
     A GEMM that gathers follows the sort, so it guesses that the experts have equal shares of the
     `expected` row blocks.
     """
     WIDTH: tl.constexpr = TILE.block_n // w.parts
-    column_blocks = (w.columns + WIDTH - 1) // WIDTH
+    column_blocks = ((w.columns + WIDTH - 1) // WIDTH + run - 1) // run
     if schedule.gathers:
         row_blocks = expected
     else:
@@ -109,4 +113,4 @@ def prefetch_sorted(
             expert = index * schedule.experts // tl.maximum(expected, schedule.experts)
         else:
             expert = tl.load(schedule.blocks + 4 * (1 + index))
-        prefetch_tile(w, expert, column * WIDTH, sectors, TILE)
+        prefetch_tile(w, expert, column * run * WIDTH, sectors, TILE)

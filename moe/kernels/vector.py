@@ -21,6 +21,40 @@ from moe.tiles.tile import Tile
 
 
 @triton.jit
+def _load_chunks(
+    vectors, mask: tl.tensor, starts: tl.tensor, end: tl.tensor, LENGTH: tl.constexpr
+) -> tl.tensor:
+    """[n, chunks, LENGTH] values from each of the `starts`, which come eight times each.
+
+    A thread loads its whole chunk, 16 bytes at a time, so none has to pass through shared memory.
+    """
+    if LENGTH == 8:
+        depths = starts + tl.arange(0, starts.shape[1])[None, :] % 8
+        values = tl.load(vectors + depths, mask & (depths < end), 0.0)
+        values = values.reshape(values.shape[0], values.shape[1] // 8, 8)
+    else:
+        first = _load_chunks(vectors, mask, starts, end, LENGTH // 2)
+        second = _load_chunks(vectors, mask, starts + LENGTH // 2, end, LENGTH // 2)
+        values = tl.join(first, second).permute(0, 1, 3, 2)
+        values = values.reshape(first.shape[0], first.shape[1], LENGTH)
+    return values
+
+
+@triton.jit
+def _as_fp32(weights: tl.tensor, w: Matrix) -> tl.tensor:
+    """LLVM spends two instructions on each bf16 weight that a format has built in pairs."""
+    if weights.dtype == tl.bfloat16 and w.ptx is not None and w.ptx != 0:
+        ASM: tl.constexpr = (
+            "{.reg .b32 p; mov.b32 p, $2; shl.b32 $0, p, 16; and.b32 $1, p, 0xffff0000;}"
+        )
+        bits = tl.inline_asm_elementwise(ASM, "=r,=r,r", [weights], tl.int32, True, 2)
+        wide = bits.to(tl.float32, bitcast=True)
+    else:
+        wide = weights.to(tl.float32)
+    return wide
+
+
+@triton.jit
 def _partial_sums(
     vectors,
     vector_mask: tl.tensor,
@@ -42,11 +76,16 @@ def _partial_sums(
     first = tl.zeros([], tl.int32)
     total = tl.zeros([rows.shape[0], CHUNKS], tl.float32)
     for k in tl.range(0, w.depth, TILE.block_k, loop_unroll_factor=TILE.num_stages):
-        depths = k + tl.arange(0, TILE.block_k)[None, :]
-        values = tl.load(vectors + depths, vector_mask & (depths < w.depth), 0.0)
+        if TILE.by_chunk and CHUNK > 8:
+            firsts = k + tl.arange(0, 8 * CHUNKS)[None, :] // 8 * CHUNK
+            values = _load_chunks(vectors, vector_mask, firsts, w.depth, CHUNK)
+            values = values.reshape(values.shape[0], TILE.block_k)
+        else:
+            depths = k + tl.arange(0, TILE.block_k)[None, :]
+            values = tl.load(vectors + depths, vector_mask & (depths < w.depth), 0.0)
         # Triton keeps the later load's layout, and moves the other through shared memory.
         weights = w.load(w, first, stacked, present, k, TILE)
-        products = weights.to(tl.float32) * values.to(tl.float32)
+        products = _as_fp32(weights, w) * values.to(tl.float32)
         sums = tl.sum(products.reshape(rows.shape[0], CHUNKS, CHUNK), 2)
         if w.block_depth > 0:
             starts = k + tl.arange(0, CHUNKS)[None, :] * CHUNK

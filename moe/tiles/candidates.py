@@ -18,7 +18,7 @@ def candidates(name: str, shape: Shape, gpu: Gpu) -> tuple[Tile, ...]:
     if name in WEIGHT_GRADIENTS:
         tiles = [*_weight_gradient(), *_hopper(name, 64)]
     else:
-        tiles = [*_matrix(name, shape, gpu), *_vector(name, shape)]
+        tiles = [*_matrix(name, shape, gpu), *_hopper_swap(name, shape, gpu), *_vector(name, shape)]
     return tuple(tile for tile in dict.fromkeys(tiles) if not refusal(name, tile, shape, 1, gpu))
 
 
@@ -40,6 +40,8 @@ def _matrix(name: str, shape: Shape, gpu: Gpu) -> list[Tile]:
         tiles = [*_few_rows(name, (64, 128), tma), *_many_rows(64, tma), *_hopper(name, 64)]
         tiles += [Tile(m, 64, 128, swap=True) for m in (16, 64)]
         return [*tiles, Tile(128, 256, 64, 8, 8, 4, tma=tma)]
+    if format.packing is not None:
+        return list(_packed())
     scaled = shape.scale_block(name)[1]
     if format.fp8_step is None or not gpu.has_fp8 or 0 < scaled < 32:
         return [replace(tile, widen=format.fp8_step is not None) for tile in _widening(name, tma)]
@@ -107,6 +109,15 @@ def _widening(name: str, tma: bool) -> Iterator[Tile]:
         yield Tile(m, n, k, 8, warps, stages, swap=True, tma=tma)
 
 
+def _packed() -> Iterator[Tile]:
+    """bf12 takes no descriptor, and unpacks without shared memory only on whole warp groups."""
+    for m in (16, 32, 64):
+        yield Tile(m, 64, 128, num_stages=4, swap=True)
+    yield Tile(16, 64, 128, num_stages=4, swap=True, kernel="direct")
+    yield Tile(16, 64, 64, num_stages=2, swap=True)  # fits any GPU
+    yield Tile(128, 128, 64, 8, 4, 3, swap=True)
+
+
 def _weight_gradient() -> Iterator[Tile]:
     yield Tile(64, 64, 32, 8, 4, 2)
     yield Tile(128, 128, 32, 8, 4, 4)
@@ -122,6 +133,27 @@ def _hopper(name: str, depth: int) -> Iterator[Tile]:
         yield Tile(m, n, depth, group, 4, stages, kernel="hopper")
 
 
+def _hopper_swap(name: str, shape: Shape, gpu: Gpu) -> Iterator[Tile]:
+    """Each has the most stages that leave room for so many programs on a multiprocessor."""
+    bits = FORMATS[shape.format].bits
+    blocks = [(64, 128, 128, 2), (128, 128, 64, 2), (128, 256, 64, 1), (128, 256, 128, 1)]
+    if bits < 16:  # The portable kernel streams plain weights better.
+        many = 3 if bits == 4 else 2  # Unpacking four bits needs the warps; else fewer read better.
+        blocks += [(m, 128, k, n) for m in (16, 32) for k, n in ((128, many), (256, many - 1))]
+        blocks += [(8, 128, 256, many), (16, 128, 256, many), (128, 128, 128, 2)]
+    for m, n, k, programs in blocks:
+        deepest_first = (
+            Tile(m, n, k, 1, 4, stages, "hopper_swap", swap=True) for stages in (5, 4, 3, 2)
+        )
+        for tile in deepest_first:
+            fits = not refusal(name, tile, shape, 1, gpu)
+            if fits and tile.kind.resident(name, tile, shape, gpu) >= programs:
+                yield tile
+                if m == 128:
+                    yield replace(tile, group_m=8)
+                break
+
+
 def _vector(name: str, shape: Shape) -> Iterator[Tile]:
     per_warp, depth = 32 * FORMATS[shape.format].chunk, shape.gemm(name).depth
     settings = [(1, 4, 2), (2, 4, 1), (4, 2, 2), (4, 4, 2), (2, 4, 2)]  # warps, rows, unrolling
@@ -132,8 +164,15 @@ def _vector(name: str, shape: Shape) -> Iterator[Tile]:
     for warps, rows, unroll in settings:
         if (step := warps * per_warp) < 2 * depth or warps == 1:
             yield Tile(1, rows, step, 1, warps, unroll, kernel="vector")
+    if per_warp > 256:  # A thread's weights need more than one load of activations.
+        for warps, rows, unroll in ((1, 2, 1), (1, 2, 3), (1, 4, 3), (2, 2, 1), (4, 4, 1)):
+            if (step := warps * per_warp) < 2 * depth:
+                yield Tile(1, rows, step, 1, warps, unroll, kernel="vector", by_chunk=True)
+        yield Tile(1, 2, per_warp, 1, 4, 1, kernel="vector")
     if name == "down" and shape.top_k > 1:  # Several slots at once make up for a short depth.
         slots = min(1 << (shape.top_k - 1).bit_length(), 8)
         step = min(max(depth & -depth, 64), per_warp)
         for warps, columns, unroll in ((1, 2, 1), (2, 2, 1), (2, 2, 3), (4, 8, 1), (8, 8, 3)):
             yield Tile(slots, columns, step, 1, warps, unroll, kernel="vector")
+        for warps, by_chunk in ((2, True), (4, False), (1, False)) if per_warp > 256 else ():
+            yield Tile(slots, 4, step, 1, warps, 3, kernel="vector", by_chunk=by_chunk)

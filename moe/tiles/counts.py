@@ -39,3 +39,16 @@ def expected_blocks(shape: Shape, tokens: int, height: int) -> float:
         blocks += math.erfc((edge + 0.5 - mean) / deviation) / 2
         edge += height
     return shape.num_experts * (blocks + min(certain, (tokens - 1) // height))
+
+
+@lru_cache(maxsize=4096)
+def expected_blocks_over(shape: Shape, tokens: int, height: int, least: int) -> float:
+    """How many of those blocks have more than `least` rows."""
+    if least == 0:
+        return expected_blocks(shape, tokens, height)
+    share = min(shape.top_k / shape.total_experts, 1.0)
+    mean, deviation = tokens * share, math.sqrt(2 * tokens * share * (1 - share)) + 1e-9
+    certain = max(int((mean - 4 * deviation - least) // height), 0)
+    edges = range(least + certain * height, min(math.ceil(mean + 4 * deviation), tokens), height)
+    unsure = sum(math.erfc((edge + 0.5 - mean) / deviation) / 2 for edge in edges)
+    return shape.num_experts * (certain + unsure)

@@ -22,7 +22,7 @@ class Work(NamedTuple):
     warps: float
     read_us: float  # of the whole GEMM, from memory
     reread_us: float  # of what the order of the tiles makes it read more than once
-    scattered: float  # 128 over the bytes that a step reads of each weight row
+    scattered: float  # 128 over the bytes that a load reads of each weight row
     write_us: float
     matrix_us: float  # of one step, on one multiprocessor
     weight_kb: float  # that one step brings from L2
@@ -30,7 +30,7 @@ class Work(NamedTuple):
     widened: float  # thousands of instructions that one step spends on single weights
     rescaled: float  # thousands of partial sums scaled in one step
     outputs: float  # thousands, of one tile
-    threaded: float  # 1 if threads copy the weights, 0 if TMA does
+    threaded: float  # 1 if threads copy an operand to shared memory, 0 if TMA does or none is
     restarts: float  # 1 if the pipeline drains between tiles
 
 
@@ -59,18 +59,18 @@ def count_work(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> Wo
         resident=resident,
         steps=steps,
         ahead=max(tile.num_stages - kind.matrix_units, 1),
-        warps=tile.num_warps,
+        warps=kind.warps(tile),
         read_us=(weights + inputs) / gpu.tb_per_s / 1e6,
         reread_us=reread / gpu.tb_per_s / 1e6,
-        scattered=128 / (min(tile.block_k, gemm.depth) * weight) * (gemm.depth > tile.block_k),
+        scattered=128 / kind.segment_bytes(name, tile, shape) * (gemm.depth > tile.block_k),
         write_us=outputs / gpu.tb_per_s / 1e6,
         matrix_us=2 * height * tile.block_n * tile.block_k / rate * kind.matrix_units,
         weight_kb=width * tile.block_k * weight / 1e3,
         activation_kb=height * tile.block_k * activation / 1e3,
         widened=width * tile.block_k / 1e3 * instructions,
-        rescaled=height * tile.block_n / 1e3 * scaled,
+        rescaled=kind.rescaled(name, tile, shape, height) / 1e3 * scaled,
         outputs=height * tile.block_n / 1e3,
-        threaded=not tile.tma and not kind.warp_specialized,
+        threaded=kind.threaded(tile, shape),
         restarts=not tile.flatten and not kind.warp_specialized,
     )
 

@@ -26,6 +26,8 @@ TILES = {
     "few_rows": Tile(16, 32, 128, num_warps=2, kernel="direct", swap=True, widen=True),
     "many_rows": Tile(64, 64, 64, kernel="direct", swap=True, tma=True, widen=True),
     "vector": Tile(1, 2, 1024, num_warps=1, num_stages=1, kernel="vector"),
+    "warp_group": Tile(16, 64, 64, kernel="direct", swap=True),
+    "swapped": Tile(16, 128, 128, kernel="hopper_swap", swap=True),
     "native": Tile(16, 64, 64, kernel="direct", swap=True),
 }
 WORK = [
@@ -36,6 +38,12 @@ WORK = [
     ("int4_32_zeros", "few_rows", torch.bfloat16),
     ("int4", "many_rows", torch.float16),
     ("mxfp4", "few_rows", torch.bfloat16),
+    ("nvfp4", "warp_group", torch.bfloat16),
+    ("mxfp8", "warp_group", torch.bfloat16),
+    ("bf12", "warp_group", torch.bfloat16),
+    ("bf12", "swapped", torch.bfloat16),
+    ("nvfp4", "swapped", torch.bfloat16),
+    ("int4_32_zeros", "swapped", torch.float16),
 ]
 
 
@@ -44,7 +52,8 @@ def build(scheme, tile, dtype, gpu):
         weight = as_projection(quantized(torch.empty(4, 256, 1024, dtype=dtype), scheme))
         rows, ids = Rows(torch.empty(4, 1024, dtype=dtype)), torch.empty(2, 2, dtype=torch.int32)
         topk_weights = torch.empty(2, 2)
-    context = PassContext(Plan(ids), Shape(256, 1024, 4, 4, 2, True, weight.format.name), gpu)
+    plan = Plan(ids, blocks={tile.block_m: ids}) if tile.sorts else Plan(ids)
+    context = PassContext(plan, Shape(256, 1024, 4, 4, 2, True, weight.format.name), gpu)
     with compile_only(gpu) as kernels:
         if tile.kernel == "vector":
             project_and_combine(rows, weight, topk_weights, context, tile)
@@ -57,6 +66,8 @@ def main(archs):
     for gpu in map(GPUS.get, archs):
         for scheme, tile, dtype in WORK:
             if tile == "native" and not gpu.has_fp8:
+                continue
+            if tile == "swapped" and gpu.arch != "sm_90":
                 continue
             code = build(scheme, TILES[tile], dtype, gpu).asm["ttgir"]
             found = {

@@ -25,6 +25,13 @@ def built():
 def test_every_way_of_widening_builds(built, arch):
     schemes = {kernel["scheme"] for kernel in built if kernel["arch"] == arch}
     assert schemes >= {"fp8", "fp8_channel", "int8", "int4", "int4_32_zeros", "mxfp4"}
+    assert schemes >= {"nvfp4", "mxfp8", "bf12"}
+
+
+def test_on_hopper_whole_warp_groups_widen_in_registers(built):
+    kernels = [k for k in built if k["arch"] == "sm_90" and k["tile"] in ("warp_group", "swapped")]
+    assert len(kernels) == 6
+    assert not any(kernel["stored"] for kernel in kernels), kernels
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

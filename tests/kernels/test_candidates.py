@@ -42,10 +42,10 @@ def native_binary(tile):
     return None if tile.kernel in PORTABLE else tile.compiled
 
 
-def forward_tiles(sizes, tokens, gpu, trait):
+def forward_tiles(sizes, tokens, gpu, trait, formats=("bf16", "fp8")):
     return [
         (format, tiles)
-        for format in ("bf16", "fp8")
+        for format in formats
         for tiles in covering(shape_of(**sizes, format=format), tokens, gpu, "forward", trait)
     ]
 
@@ -131,7 +131,9 @@ def large_cases(device, **options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("format", "tiles"), forward_tiles(LARGE, LARGE_TOKENS, HOPPER, native_binary), ids=label
+    ("format", "tiles"),
+    forward_tiles(LARGE, LARGE_TOKENS, HOPPER, native_binary, ("bf16", "fp8", "bf12", "mxfp4")),
+    ids=label,
 )
 def test_each_native_tile_matches(device, format, tiles):
     for case in large_cases(device, format=format):

@@ -25,7 +25,16 @@ def on_gpu(case):
 
 
 @pytest.mark.parametrize(
-    ("format", "hidden", "inner"), [("bf16", 192, 80), ("fp8", 384, 128), ("bf16", 511, 33)]
+    ("format", "hidden", "inner"),
+    [
+        ("bf16", 192, 80),
+        ("fp8", 384, 128),
+        ("bf16", 511, 33),
+        ("bf12", 192, 96),
+        ("bf12", 35, 33),
+        ("int4", 320, 160),
+        ("nvfp4", 192, 96),
+    ],
 )
 def test_forward(format, hidden, inner):
     case = make_case("cpu", 67, hidden, inner, format=format, routing="absent")

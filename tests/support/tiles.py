@@ -2,6 +2,7 @@
 
 from omegaconf import OmegaConf
 
+from moe.formats.registry import FORMATS
 from moe.tiles.candidates import candidates
 from moe.tiles.gpu import Gpu
 from moe.tiles.limits import refusal
@@ -17,7 +18,7 @@ GPUS = {gpu.arch: gpu for gpu in map(preset_gpu, ("a100", "l40s", "h100", "b200"
 
 
 def shape_of(hidden, inner, experts, top_k, format="bf16", gated=True):
-    block = (128, 128) if format == "fp8" else (0, 0)
+    block = FORMATS[format].block or (0, 0)
     return Shape(hidden, inner, experts, experts, top_k, gated, format, block, block)
 
 
@@ -27,7 +28,15 @@ def kind(tile):
 
 def code_path(tile):
     """What selects a branch in a kernel, as opposed to a size."""
-    return tile.kernel, tile.swap, tile.tma, tile.flatten, tile.widen, tile.block_m == 1
+    return (
+        tile.kernel,
+        tile.swap,
+        tile.tma,
+        tile.flatten,
+        tile.widen,
+        tile.by_chunk,
+        tile.block_m == 1,
+    )
 
 
 def usable(name, shape, tokens, gpu):

@@ -34,8 +34,8 @@ def test_every_default_can_run_and_is_predicted_above_the_floor(arch, format):
         assert predict_us(tiles, shape, tokens, gpu) > floor
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp8"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "bf12", "int4"])
 def test_one_token_is_not_sorted_and_a_long_prompt_takes_the_hopper_kernels(format):
     one, many = (default_tiles(shape_of(SIZES, format), n, H100) for n in (1, 16384))
     assert not one["up"].sorts
-    assert many["up"].kernel == "hopper"
+    assert many["up"].kind.warp_specialized

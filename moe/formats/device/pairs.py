@@ -20,18 +20,26 @@ LIFT = 2.0**64
 
 
 @triton.constexpr_function
-def bits_of(low: float, high: float, dtype: tl.dtype) -> int:
-    """The int32 of two numbers that `dtype` holds exactly."""
-    import torch
-
-    twin = torch.float16 if dtype == tl.float16 else torch.bfloat16
-    return int(torch.tensor([low, high], dtype=torch.float64).to(twin).view(torch.int32))
-
-
-@triton.constexpr_function
 def signed(bits: int) -> int:
     """Triton would take a constant with its top bit set for an unsigned one."""
     return bits - (bits >> 31 << 32)
+
+
+@triton.constexpr_function
+def _float_bits(value: float, dtype: tl.dtype) -> int:
+    exponent = int(value.hex().partition("p")[2])
+    fraction = (abs(value) / 2.0**exponent - 1) * 2**dtype.fp_mantissa_width
+    return (
+        (value < 0) << 15
+        | (exponent + dtype.exponent_bias) << dtype.fp_mantissa_width
+        | int(fraction)
+    )
+
+
+@triton.constexpr_function
+def bits_of(low: float, high: float, dtype: tl.dtype) -> int:
+    """The int32 of two normal numbers that `dtype` holds exactly."""
+    return signed(_float_bits(low, dtype) | _float_bits(high, dtype) << 16)
 
 
 @triton.jit
@@ -40,6 +48,23 @@ def pick_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tenso
     return tl.inline_asm_elementwise(
         "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1
     )
+
+
+@triton.jit
+def keep_and_flip(bits: tl.tensor, kept: tl.tensor, flipped: tl.tensor) -> tl.tensor:
+    """`bits & kept ^ flipped`. With two constants, ptxas would spend two instructions on it."""
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0x6a;", "=r,r,r,r", [bits, kept, flipped], tl.int32, True, 1
+    )
+
+
+@triton.jit
+def twice(pairs: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """One half in both. An arithmetic instruction picks its operand so at no cost."""
+    START: tl.constexpr = "{.reg .b16 low, high; mov.b32 {low, high}, $1; mov.b32 $0, "
+    lows = tl.inline_asm_elementwise(START + "{low, low};}", "=r,r", [pairs], tl.int32, True, 1)
+    highs = tl.inline_asm_elementwise(START + "{high, high};}", "=r,r", [pairs], tl.int32, True, 1)
+    return tl.where(high, highs, lows)
 
 
 @triton.constexpr_function

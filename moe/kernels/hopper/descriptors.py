@@ -28,6 +28,14 @@ def plain(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
     )
 
 
+def by_part(weights: Tensor, parts: int, rows: int, columns: int) -> TensorDescriptor:
+    """Blocks of contiguous weights that take their `rows` evenly from each of an expert's parts."""
+    experts, height, width = weights.shape
+    shape, block = [experts * parts, height // parts, width], [parts, rows // parts, columns]
+    layout = shared_layout(columns, weights.element_size(), 3)
+    return TensorDescriptor(weights, shape, [height // parts * width, width, 1], block, layout)
+
+
 def ragged(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
     """Blocks [rows, columns] that the hardware cuts off after any number of rows.
 
@@ -78,11 +86,30 @@ def store_rows(
 
     The write drains while the next tile is multiplied.
     """
-    buffer = staging.index(PIECE % staging.shape[0])
     values = values.to(descriptor.dtype)
+    buffer = free_buffer(staging, PIECE)
+    buffer.reshape(values.shape).store(values)
+    send_rows(descriptor, buffer, first, end, column)
+
+
+@gluon.jit
+def free_buffer(
+    staging: gl.shared_memory_descriptor, PIECE: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The staging buffer for `PIECE`, once what it held has left."""
     tma.store_wait(staging.shape[0] - 1)
     barrier()
-    buffer.reshape(values.shape).store(values)
+    return staging.index(PIECE % staging.shape[0])
+
+
+@gluon.jit
+def send_rows(
+    descriptor: tma.tensor_descriptor,
+    buffer: gl.shared_memory_descriptor,
+    first: gl.tensor,
+    end: gl.tensor,
+    column: gl.tensor,
+) -> None:
     fence_async_shared()
     barrier()
     outer, inner = _ragged_index(descriptor, first, end)

@@ -8,6 +8,7 @@ from moe.formats.device.operands import Matrix, Rows
 from moe.kernels.hopper.descriptors import plain, ragged
 from moe.kernels.hopper.grad_weight import Problem, grad_weight_kernel
 from moe.kernels.hopper.matmul import matmul_kernel
+from moe.kernels.hopper.swapped import launcher as swapped
 from moe.kernels.prefetch import prefetch_sizes
 from moe.kernels.schedule import PassContext, schedule_of
 from moe.runtime.launch import constants, launch, size
@@ -26,6 +27,8 @@ def project_up(
 ) -> None:
     piece, width = _piece(tile), hidden.data.shape[1]
     halves = (None, None) if saved is None else (saved[:, :width], saved[:, -width:])
+    if tile.kind.swapped:
+        return swapped.multiply(a, w, hidden.data, halves, activation.value, context, tile)
     launch(
         matmul_kernel,
         (context.gpu.multiprocessors,),
@@ -39,6 +42,8 @@ def project_up(
 
 
 def project_down(a: Rows, w: Matrix, out: Tensor, context: PassContext, tile: Tile) -> None:
+    if tile.kind.swapped:
+        return swapped.multiply(a, w, out, (None, None), None, context, tile)
     # With room for both halves of a tile, a consumer need not wait for the first to leave.
     ring = (tile.block_m + tile.block_n) * tile.block_k * a.data.element_size() * tile.num_stages
     buffers = 2 if context.gpu.shared_memory - ring > 2 * STAGING_BYTES + 4096 else 1

@@ -29,7 +29,9 @@ class Outputs(NamedTuple):
 
 
 @gluon.jit
-def _sources(schedule: Schedule, first: gl.tensor, end: gl.tensor, lanes: gl.tensor) -> gl.tensor:
+def row_sources(
+    schedule: Schedule, first: gl.tensor, end: gl.tensor, lanes: gl.tensor
+) -> gl.tensor:
     """The row of the activations behind each of a block's rows; negative past the end."""
     rows = first + lanes
     if schedule.order is None:
@@ -74,10 +76,10 @@ def _produce(
         right = _right_row(w, column, TILE)
         if a_descriptor is None:
             lanes = gl.arange(0, TILE.block_m, gl.SliceLayout(1, GATHER))
-            starts = (_sources(schedule, first, end, lanes) * w.depth)[:, None]
+            starts = (row_sources(schedule, first, end, lanes) * w.depth)[:, None]
             depths = gl.arange(0, TILE.block_k, gl.SliceLayout(0, GATHER))[None, :]
         if w.scales is not None:
-            sources = _sources(
+            sources = row_sources(
                 schedule, first, end, gl.arange(0, TILE.block_m, pipeline.line_layout(4))
             )
         pipeline.post_job(ring, step, (expert, first, end, column))

@@ -48,6 +48,11 @@ def line_layout(warps: int) -> gl.BlockedLayout:
     return gl.BlockedLayout([1], [32], [warps], [0])
 
 
+@gluon.constexpr_function
+def _counted(count: int, shape: list[int]) -> list[int]:
+    return [count, *shape]
+
+
 @gluon.jit
 def allocate_lines(
     DTYPE: gl.constexpr, COUNT: gl.constexpr, LENGTH: gl.constexpr
@@ -59,14 +64,17 @@ def allocate_lines(
 def allocate_blocks(
     descriptor: tma.tensor_descriptor, COUNT: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """Room for COUNT of a ragged descriptor's blocks."""
-    SHAPE: gl.constexpr = [COUNT, 1, 1, descriptor.block_shape[2], descriptor.block_shape[3]]
+    """Room for COUNT of a descriptor's blocks."""
+    SHAPE: gl.constexpr = _counted(COUNT, descriptor.block_shape)
     return gl.allocate_shared_memory(descriptor.dtype, SHAPE, descriptor.layout)
 
 
 @gluon.jit
 def make_ring(
-    a: gl.shared_memory_descriptor, b: gl.shared_memory_descriptor, COPIES: gl.constexpr
+    a: gl.shared_memory_descriptor,
+    b: gl.shared_memory_descriptor,
+    COPIES: gl.constexpr,
+    CONSUMERS: gl.constexpr = 2,
 ) -> Ring:
     """COPIES: whether the producer's 128 threads copy data themselves, beside TMA."""
     STAGES: gl.constexpr = a.shape[0]
@@ -74,7 +82,7 @@ def make_ring(
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), count=129 if COPIES else 1)
-        mbarrier.init(empty.index(stage), count=2)
+        mbarrier.init(empty.index(stage), count=CONSUMERS)
     fence_async_shared()
     return Ring(a, b, full, empty, allocate_lines(gl.int32, STAGES * JOB_FIELDS, 1))
 

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 
+from moe.formats.registry import FORMATS
 from moe.tiles.counts import expected_blocks, multiplies_fp8, operand_bytes
 from moe.tiles.gpu import Gpu
 from moe.tiles.shape import FORWARD, Shape
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from moe.tiles.tile import Tile
 
 BARRIER_BYTES = 1024
+_SECTOR_BYTES = 32
 _LEAST_FP8_DEPTH = 32  # of the matrix instruction
 _REGISTERS, _THREADS, _PROGRAMS = 65536, 2048, 32  # the most on one multiprocessor
 
@@ -32,7 +34,8 @@ class KernelKind(ABC):
     sorts = True  # It works on rows sorted by expert. Both GEMMs of a pass must agree.
     combines = False  # Its down kernel also sums each token's rows.
     matrix_units = True
-    warp_specialized = False  # One Gluon program on each multiprocessor draws tiles from a queue.
+    warp_specialized = False  # Gluon programs stay on the multiprocessors, and draw from a queue.
+    swapped = False  # Such a kernel has the weights on the register side, whatever its tile.
 
     def refusal(self, name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> str | None:
         """Why the tile cannot run the GEMM. These are the limits of the matrix units."""
@@ -79,6 +82,23 @@ class KernelKind(ABC):
         """That a program's data takes. A scaled format holds a partial sum beside the total."""
         scaled = name in FORWARD and shape.scale_block(name)[1]
         return tile.block_m * tile.block_n * (2 if scaled else 1)
+
+    def warps(self, tile: Tile) -> int:
+        """That share a step's arithmetic."""
+        return tile.num_warps
+
+    def segment_bytes(self, name: str, tile: Tile, shape: Shape) -> float:
+        """How much of a weight row is read in one piece."""
+        if FORMATS[shape.format].packing and self.matrix_units and not self.warp_specialized:
+            return _SECTOR_BYTES
+        return min(tile.block_k, shape.gemm(name).depth) * operand_bytes(name, tile, shape)[1]
+
+    def rescaled(self, name: str, tile: Tile, shape: Shape, rows: float) -> float:
+        """The numbers that a step multiplies by scales of their own."""
+        return rows * tile.block_n
+
+    def threaded(self, tile: Tile, shape: Shape) -> bool:
+        return not tile.tma and not self.warp_specialized
 
     def cost_class(self, tile: Tile) -> str:
         """Tiles of one class share their constants in the cost model."""

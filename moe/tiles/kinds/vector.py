@@ -45,3 +45,6 @@ class Vector(KernelKind):
     def registers(self, name: str, tile: Tile, shape: Shape) -> float:
         weights = tile.block_m * tile.block_n * tile.block_k * tile.num_stages
         return weights * FORMATS[shape.format].bits / 32
+
+    def threaded(self, tile: Tile, shape: Shape) -> bool:
+        return FORMATS[shape.format].chunk > 8 and not tile.by_chunk

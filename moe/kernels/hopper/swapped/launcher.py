@@ -1,0 +1,104 @@
+"""Descriptors and the launch."""
+
+import math
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from moe.formats.base import Format, Pairs
+from moe.formats.device.operands import Matrix, Rows
+from moe.formats.registry import FORMATS
+from moe.kernels.hopper.descriptors import by_part, ragged
+from moe.kernels.hopper.swapped.matmul import swapped_kernel
+from moe.kernels.hopper.swapped.stages import SLAB, Storage, Table
+from moe.kernels.prefetch import prefetch_sizes
+from moe.kernels.schedule import PassContext, schedule_of
+from moe.runtime.launch import cdiv, constants, launch
+from moe.tiles.counts import expected_blocks
+from moe.tiles.kinds import hopper_swap
+from moe.tiles.tile import Tile
+
+_WHOLE_ROW = 2**30  # as a group
+_RUN_DEPTH = 2048  # of a run's tiles together, which hides the draw of the next
+_LEAST_DRAWS = 6  # of each program, so that all end at about the same time
+_TYPES = {
+    torch.float32: tl.float32,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.uint8: tl.uint8,
+    torch.int8: tl.int8,
+}
+
+
+def multiply(
+    a: Rows,
+    w: Matrix,
+    out: Tensor,
+    saved: tuple[Tensor | None, Tensor | None],
+    activate: Any,
+    context: PassContext,
+    tile: Tile,
+) -> None:
+    """The up GEMM, which gathers, if there is a function to `activate` with; else the down GEMM."""
+    gathers, (plan, shape, gpu) = activate is not None, context
+    name, format = "up" if gathers else "down", FORMATS[shape.format]
+    budget = hopper_swap.budget(name, tile, shape, gpu)
+    programs = gpu.multiprocessors * tile.kind.resident(name, tile, shape, gpu)
+    column_blocks = cdiv(int(w.columns), tile.block_n // w.parts.value)
+    tiles = expected_blocks(shape, len(plan.ids), tile.block_m) * column_blocks
+    longest = max(min(_RUN_DEPTH // int(w.depth), int(tiles / programs / _LEAST_DRAWS)), 1)
+    piece = tile.block_m, SLAB.value
+    launch(
+        swapped_kernel,
+        (programs,),
+        gpu,
+        *(a, w, _storage(w, format, tile)),
+        None if gathers else ragged(a.data, tile.block_m, tile.block_k),
+        *(*_slabs(w, format, tile), schedule_of(context, tile, gathers), ragged(out, *piece)),
+        *(half if half is None else ragged(half, *piece) for half in saved),
+        *(tile.group_m, cdiv(column_blocks, cdiv(column_blocks, longest))),
+        *prefetch_sizes(w, context, tile, gathers),
+        *(
+            activate,
+            budget.buffers,
+            hopper_swap.heights(tile.block_m),
+        ),
+        *(budget.consumer_registers, budget.producer_registers),
+        constants(tile),
+        maxnreg=budget.registers,
+    )
+
+
+def _slabs(w: Matrix, format: Format, tile: Tile) -> tuple[Any, Any]:
+    """Descriptors for a step's first power of two of words, and for the rest if there is any."""
+    parts = w.parts.value
+    if format.pairs is None:
+        return by_part(w.data, parts, tile.block_n, tile.block_k), None
+    words, step = w.data.view(torch.int32), tile.block_k * format.bits // 32
+    first = 1 << step.bit_length() - 1
+    rest = by_part(words, parts, tile.block_n, step - first) if step > first else None
+    return by_part(words, parts, tile.block_n, first), rest
+
+
+def _storage(w: Matrix, format: Format, tile: Tile) -> Storage:
+    group, pairs = w.block_depth.value or _WHOLE_ROW, format.pairs or Pairs(None, 1.0)
+
+    def table(tensor: Tensor | None) -> Table | None:
+        if tensor is None:
+            return None
+        capacity, each_step = 4 // tensor.element_size(), cdiv(tile.block_k, group)
+        taken = math.gcd(capacity, each_step, tensor.shape[2])
+        fixed = _TYPES[tensor.dtype], capacity, taken, each_step // taken
+        return Table(tensor.view(-1).view(torch.int32), *map(tl.constexpr, fixed))
+
+    return Storage(
+        table(w.scales if w.block_depth.value else None),
+        table(w.zeros),
+        tl.constexpr(group),
+        tl.constexpr(format.bits),
+        pairs.widen,
+        tl.constexpr(pairs.gain),
+        tl.constexpr(pairs.by_lane),
+    )

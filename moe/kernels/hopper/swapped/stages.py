@@ -1,0 +1,154 @@
+"""What a stage of the ring holds beside the activations, and the producer that fills it.
+
+A consumer takes two slabs of 64 weight rows: gate and up, or two neighbours.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+
+from moe.formats.device.operands import Matrix, Rows
+from moe.kernels.hopper import pipeline
+from moe.kernels.hopper.compat import copy_async, tma_load
+from moe.kernels.hopper.descriptors import load_rows
+from moe.kernels.hopper.matmul import row_sources
+from moe.kernels.hopper.pipeline import Ring
+from moe.kernels.schedule import Schedule, split_tile
+
+SLAB = gl.constexpr(64)
+PIECE = gl.constexpr(64)  # the depth that is widened at a time
+
+
+class Table(NamedTuple):
+    """Scales or zero points by group. They are copied in aligned words, whatever their type."""
+
+    words: Any
+    # Constants.
+    stored: Any  # their type
+    capacity: Any  # how many fill a word
+    taken: Any  # how many of those one copy is sure to bring
+    copies: Any  # for each row and step
+
+
+class Storage(NamedTuple):
+    """How the weights are stored. All but the tables are constants."""
+
+    scales: Any  # a Table, or None if they cover whole rows
+    zeros: Any
+    group: Any  # the depth under one of those
+    bits: Any
+    widen: Any  # the fields of the format's `Pairs`; None if it is plain
+    gain: Any
+    by_lane: Any
+
+
+class Extras(NamedTuple):
+    """The ring's further buffers. `Ring.b` has a row's first power of two of words."""
+
+    rest: Any  # of the rows' words
+    scales: Any
+    zeros: Any
+
+
+@gluon.jit
+def weight_row(w: Matrix, column: gl.tensor, line: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """The weight row behind a `line` of a stage, which holds the gate rows first."""
+    WIDTH: gl.constexpr = TILE.block_n // w.parts
+    return column + line % WIDTH + line // WIDTH * w.columns
+
+
+@gluon.jit
+def _copy_table(
+    table: Table,
+    buffers: gl.shared_memory_descriptor,
+    stage: gl.tensor,
+    w: Matrix,
+    expert: gl.tensor,
+    rows: gl.tensor,
+    group: gl.tensor,
+) -> None:
+    words = table.words + expert.to(gl.int64) * (w.parts * w.columns * w.groups // table.capacity)
+    for copy in gl.static_range(table.copies):
+        first = group + copy * table.taken
+        index = (rows * w.groups + first).to(gl.uint32) // table.capacity
+        mask = (rows < w.parts * w.columns) & (first < w.groups)
+        copy_async(buffers.index(stage * table.copies + copy), words + index, mask)
+
+
+@gluon.jit
+def produce(
+    a: Rows,
+    w: Matrix,
+    storage: Storage,
+    a_descriptor: tma.tensor_descriptor,
+    w_descriptor: tma.tensor_descriptor,
+    rest_descriptor: tma.tensor_descriptor,
+    schedule: Schedule,
+    ring: Ring,
+    extras: Extras,
+    group_m: gl.tensor,
+    run: gl.tensor,
+    TILE: gl.constexpr,
+) -> None:
+    """Each draw from the queue is a `run` of tiles on the same rows, since a draw takes long."""
+    GATHER: gl.constexpr = pipeline.gather_layout(128, 16)
+    COPIES: gl.constexpr = (
+        a_descriptor is None or storage.scales is not None or storage.zeros is not None
+    )
+    WIDTH: gl.constexpr = TILE.block_n // w.parts
+    BITS: gl.constexpr = TILE.block_n * storage.bits + (
+        0 if a_descriptor is None else TILE.block_m * 16
+    )
+    STEP: gl.constexpr = TILE.block_k * storage.bits // w_descriptor.dtype.primitive_bitwidth
+    row_blocks, runs = gl.load(schedule.blocks), gl.cdiv((w.columns + WIDTH - 1) // WIDTH, run)
+    tile, step = gl.program_id(0), 0
+    while tile < row_blocks * runs:
+        index, start = split_tile(tile, row_blocks, runs, group_m)
+        entry = schedule.blocks + 4 * (1 + index)
+        expert, first, end = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
+        if a_descriptor is None:
+            lanes = gl.arange(0, TILE.block_m, gl.SliceLayout(1, GATHER))
+            starts = (row_sources(schedule, first, end, lanes) * w.depth)[:, None]
+            offsets = starts + gl.arange(0, PIECE, gl.SliceLayout(0, GATHER))[None, :]
+            # Or LLVM takes the sum apart, and works it out again for every copy.
+            offsets = gl.inline_asm_elementwise(
+                "mov.b32 $0, $1;", "=r,r", [offsets], gl.int32, True, 1
+            )
+            offsets = gl.max_contiguous(gl.multiple_of(offsets, [1, 8]), [1, 8])
+        start *= run * WIDTH
+        for column in range(start, gl.minimum(start + run * WIDTH, w.columns), WIDTH):
+            pipeline.post_job(ring, step, (expert, first, end, column))
+            for k in range(0, (w.depth + TILE.block_k - 1) // TILE.block_k):
+                stage = pipeline.await_empty(ring, step)
+                arrived = ring.full.index(stage)
+                mbarrier.expect(arrived, BITS * TILE.block_k // 8)
+                tma_load(
+                    w_descriptor, [expert * w.parts, column, k * STEP], arrived, ring.b.index(stage)
+                )
+                if rest_descriptor is not None:
+                    corner = [expert * w.parts, column, k * STEP + ring.b.shape[3]]
+                    tma_load(rest_descriptor, corner, arrived, extras.rest.index(stage))
+                depth = k * TILE.block_k
+                if a_descriptor is None:
+                    for at in gl.static_range(0, TILE.block_k, PIECE):
+                        mask = starts >= 0
+                        if not w.even_depth:
+                            mask = mask & (depth + at < w.depth)
+                        piece = ring.a.index(stage).slice(at, PIECE, 1)
+                        copy_async(piece, a.data + depth + offsets + at, mask)
+                else:
+                    load_rows(a_descriptor, first, end, depth, arrived, ring.a.index(stage))
+                if storage.scales is not None or storage.zeros is not None:
+                    lines = gl.arange(0, TILE.block_n, pipeline.line_layout(4))
+                    rows, group = weight_row(w, column, lines, TILE), depth // storage.group
+                    if storage.scales is not None:
+                        _copy_table(storage.scales, extras.scales, stage, w, expert, rows, group)
+                    if storage.zeros is not None:
+                        _copy_table(storage.zeros, extras.zeros, stage, w, expert, rows, group)
+                if COPIES:
+                    async_copy.mbarrier_arrive(arrived, increment_count=False)
+                step += 1
+        tile = pipeline.next_tile(schedule.blocks + 1, row_blocks * runs)
+    pipeline.post_end(ring, step, COPIES)

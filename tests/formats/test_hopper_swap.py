@@ -1,0 +1,79 @@
+"""The `hopper_swap` kernel, which the interpreter cannot run, in each format and form."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moe.kernels import passes
+from moe.reference import relative_error
+from moe.tiles.limits import pass_refusal
+from moe.tiles.tile import Tile
+from tests.support.cases import HERE, check_output, make_case
+from tests.support.fences import Fences
+from tests.support.schemes import FP8_SCHEMES, SCHEMES, each_tensor, scheme_case
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(HERE.arch != "sm_90", reason="needs Hopper")]
+
+NARROW = Tile(16, 128, 128, num_stages=3, kernel="hopper_swap", swap=True)
+WIDE = Tile(128, 256, 64, num_stages=3, kernel="hopper_swap", swap=True)
+
+
+def check(case, up, down, saved=None):
+    """On the whole GPU, and on a sliver of it, where each program takes many runs of tiles."""
+    tiles = {"up": up, "down": down}
+    assert not pass_refusal(tiles, case.shape, len(case.x), HERE)
+    if not isinstance(case.down, torch.Tensor):
+        case = each_tensor(case, Fences().copy)
+    outputs = [
+        check_output(case, lambda case, gpu=gpu: case.run_tiles(tiles, gpu, saved))
+        for gpu in (HERE, replace(HERE, multiprocessors=1))
+    ]
+    assert torch.equal(*outputs)
+
+
+def rows_of_every_height(case):
+    """Experts with 143, 90 and 40 rows, and some pairs that go elsewhere."""
+    ids = torch.tensor([0] * 143 + [1] * 90 + [2] * 40 + [3] * 7)[torch.randperm(280)]
+    return replace(case, ids=ids.view(140, 2).to(case.ids))
+
+
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name not in FP8_SCHEMES])
+def test_each_format_matches(device, scheme):
+    case = scheme_case(device, scheme, 140, 704, 160, bias=True)
+    check(rows_of_every_height(case), NARROW, WIDE)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "scales"),
+    [
+        ("int4", "fp16", torch.float16),
+        ("int4_32_zeros", "bf16", torch.float16),
+        ("int4_32_zeros", "fp16", torch.float32),
+        ("int8_32", "fp16", torch.bfloat16),
+        ("mxfp4", "fp16", torch.uint8),
+        ("nvfp4", "fp16", torch.float8_e4m3fn),
+        ("mxfp8", "fp16", torch.uint8),
+    ],
+    ids=str,
+)
+def test_each_type_of_activations_and_scales_matches(device, scheme, dtype, scales):
+    case = scheme_case(device, scheme, 30, 320, 96, dtype=dtype, activation="relu2")
+    gate_up, down = (replace(w, scales=w.scales.to(scales)) for w in (case.gate_up, case.down))
+    check(replace(case, gate_up=gate_up, down=down), NARROW, replace(NARROW, block_k=256))
+
+
+@pytest.mark.parametrize("scheme", ["bf12", "int4"])
+def test_a_shard_with_refined_groups_saves_its_pre_activation(device, scheme):
+    case = scheme_case(device, scheme, 100, 256, 192, routing="one_expert")
+    case = replace(case, gate_up=case.gate_up.shard(1, 1, 2, 2), down=case.down.shard(2, 1, 2))
+    saved = passes.empty_saved(case.x, case.routing, case.experts)
+    check(case, WIDE, replace(NARROW, block_m=8), saved)
+    expected = case.x.float() @ case.gate_up.dequantize()[-1].T
+    assert relative_error(saved, expected.repeat_interleave(2, 0)) < case.tolerance
+
+
+@pytest.mark.parametrize(("format", "activation"), [("bf16", "swiglu"), ("fp16", "relu2")])
+def test_plain_weights_match(device, format, activation):
+    case = make_case(device, 140, 704, 208, 3, format=format, activation=activation, bias=True)
+    check(rows_of_every_height(case), WIDE, NARROW)
