@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import product
 
 from moe.formats.registry import FORMATS
+from moe.tiles import blackwell
 from moe.tiles.gpu import Gpu
 from moe.tiles.limits import refusal
 from moe.tiles.shape import FORWARD, WEIGHT_GRADIENTS, Shape
@@ -19,6 +20,7 @@ def candidates(name: str, shape: Shape, gpu: Gpu) -> tuple[Tile, ...]:
         tiles = [*_weight_gradient(), *_hopper(name, 64)]
     else:
         tiles = [*_matrix(name, shape, gpu), *_hopper_swap(name, shape, gpu), *_vector(name, shape)]
+    tiles += blackwell.tiles(name, shape, gpu)
     return tuple(tile for tile in dict.fromkeys(tiles) if not refusal(name, tile, shape, 1, gpu))
 
 
