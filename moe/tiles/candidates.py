@@ -112,10 +112,19 @@ def _widening(name: str, tma: bool) -> Iterator[Tile]:
 
 
 def _packed() -> Iterator[Tile]:
-    """bf12 takes no descriptor, and unpacks without shared memory only on whole warp groups."""
-    for m in (16, 32, 64):
-        yield Tile(m, 64, 128, num_stages=4, swap=True)
-    yield Tile(16, 64, 128, num_stages=4, swap=True, kernel="direct")
+    """The same for bf12, whose steps no descriptor's block fits."""
+    for m, n, k, warps, stages in (
+        (8, 32, 256, 2, 4),
+        (8, 64, 256, 4, 3),
+        (16, 32, 256, 2, 4),
+        (16, 64, 128, 2, 4),
+        (32, 64, 256, 2, 3),
+        (32, 64, 128, 2, 4),
+        (64, 64, 128, 4, 4),
+    ):
+        yield Tile(m, n, k, 1, warps, stages, swap=True)
+        if m == 8:
+            yield Tile(m, n, k, 1, warps, stages, "direct", swap=True)
     yield Tile(16, 64, 64, num_stages=2, swap=True)  # fits any GPU
     yield Tile(128, 128, 64, 8, 4, 3, swap=True)
 

@@ -40,6 +40,7 @@ WORK = [
     ("mxfp4", "few_rows", torch.bfloat16),
     ("nvfp4", "warp_group", torch.bfloat16),
     ("mxfp8", "warp_group", torch.bfloat16),
+    ("bf12", "few_rows", torch.bfloat16),
     ("bf12", "warp_group", torch.bfloat16),
     ("bf12", "swapped", torch.bfloat16),
     ("nvfp4", "swapped", torch.bfloat16),
