@@ -1,16 +1,13 @@
 """What the operators, the kernels and their plain PyTorch twins all take and give."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from moe.activations import ACTIVATIONS, Activation
+from moe.activations import Activation, get_activation
 from moe.formats.base import Projection
 from moe.formats.registry import FORMATS
 from moe.tiles.shape import Shape
-
-Settings = tuple[str, str, int, bool]  # format, activation, total_experts, interleaved
 
 
 class Rule(NamedTuple):
@@ -29,6 +26,20 @@ class Routing(NamedTuple):
     topk_weights: Tensor  # [T, k], contiguous
 
 
+class LoRA(NamedTuple):
+    """Low-rank adapters: expert e's weight W [rows, depth] acts as W + scale * b[e] @ a[e].
+
+    Attributes:
+        a: [E, rank, depth], of any float type and any strides.
+        b: [E, rows, rank], likewise.
+        scale: Usually alpha / rank.
+    """
+
+    a: Tensor
+    b: Tensor
+    scale: float = 1.0
+
+
 class Experts(NamedTuple):
     """One rank's experts."""
 
@@ -37,23 +48,21 @@ class Experts(NamedTuple):
     activation: Activation
     total_experts: int
     interleaved: bool = False  # gate_up's rows alternate gate, up
+    gate_up_lora: LoRA | None = None
+    down_lora: LoRA | None = None
+    batch_invariant: bool = False
 
-    def flatten(self) -> tuple[tuple[Tensor | None, ...], Settings]:
-        """The tensors, and the rest as plain values."""
-        tensors = tuple(
-            tensor
-            for w in (self.gate_up, self.down)
-            for tensor in (w.values, w.scales, w.bias, w.zeros, w.input_scale, w.global_scales)
+    def flatten(self) -> "FlatExperts":
+        first, second = self.gate_up, self.down
+        return FlatExperts(
+            *(first.values, first.scales, first.bias, first.zeros, first.input_scale),
+            *(second.values, second.scales, second.bias, second.zeros, second.input_scale),
+            *(first.format.name, self.activation.name, self.total_experts, self.interleaved),
+            *(first.global_scales, second.global_scales),
+            *((None, None, 1.0) if self.gate_up_lora is None else self.gate_up_lora),
+            *((None, None, 1.0) if self.down_lora is None else self.down_lora),
+            self.batch_invariant,
         )
-        names = self.gate_up.format.name, self.activation.name
-        return tensors, (*names, self.total_experts, self.interleaved)
-
-    @staticmethod
-    def unflatten(tensors: Sequence[Any], settings: Sequence[Any]) -> "Experts":
-        format, activation, total_experts, interleaved = settings
-        half = len(tensors) // 2
-        gate_up, down = (Projection(FORMATS[format], *t) for t in (tensors[:half], tensors[half:]))
-        return Experts(gate_up, down, ACTIVATIONS[activation], total_experts, interleaved)
 
     def shape(self, top_k: int) -> Shape:
         experts, hidden_size, intermediate_size = self.down.shape
@@ -71,6 +80,56 @@ class Experts(NamedTuple):
         )
 
 
+class FlatExperts(NamedTuple):
+    """`Experts` as tensors and plain values.
+
+    These are the operators' arguments, which exported programs store. So a field keeps its name
+    and place, and a new one goes last, with a default.
+    """
+
+    gate_up: Tensor | None
+    gate_up_scales: Tensor | None
+    gate_up_bias: Tensor | None
+    gate_up_zeros: Tensor | None
+    gate_up_input_scale: Tensor | None
+    down: Tensor | None
+    down_scales: Tensor | None
+    down_bias: Tensor | None
+    down_zeros: Tensor | None
+    down_input_scale: Tensor | None
+    format: str
+    activation: str
+    total_experts: int
+    interleaved: bool
+    gate_up_global_scales: Tensor | None = None
+    down_global_scales: Tensor | None = None
+    gate_up_lora_a: Tensor | None = None
+    gate_up_lora_b: Tensor | None = None
+    gate_up_lora_scale: float = 1.0
+    down_lora_a: Tensor | None = None
+    down_lora_b: Tensor | None = None
+    down_lora_scale: float = 1.0
+    batch_invariant: bool = False
+
+    def unflatten(self) -> Experts:
+        fields: tuple[Any, ...] = self
+        format = FORMATS[self.format]
+        return Experts(
+            Projection(format, *fields[:5])._replace(global_scales=self.gate_up_global_scales),
+            Projection(format, *fields[5:10])._replace(global_scales=self.down_global_scales),
+            get_activation(self.activation),
+            self.total_experts,
+            self.interleaved,
+            _lora(self.gate_up_lora_a, self.gate_up_lora_b, self.gate_up_lora_scale),
+            _lora(self.down_lora_a, self.down_lora_b, self.down_lora_scale),
+            self.batch_invariant,
+        )
+
+
+def _lora(a: Tensor | None, b: Tensor | None, scale: float) -> LoRA | None:
+    return None if a is None or b is None else LoRA(a, b, scale)
+
+
 class Gradients(NamedTuple):
     x: Tensor | None = None
     topk_weights: Tensor | None = None
@@ -78,3 +137,17 @@ class Gradients(NamedTuple):
     down: Tensor | None = None
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+
+
+# Every input that can have a gradient. Past the first two, they are fields of `FlatExperts`.
+DIFFERENTIABLE = (
+    *Gradients._fields,
+    *("gate_up_lora_a", "gate_up_lora_b", "down_lora_a", "down_lora_b"),
+)
+
+
+def differentiable(x: Tensor, routing: Routing, experts: Experts) -> dict[str, Tensor]:
+    """The inputs that are present and can have a gradient, by name."""
+    named = {"x": x, "topk_weights": routing.topk_weights} | experts.flatten()._asdict()
+    frozen = ("gate_up", "down") if experts.down.scales is not None else ()
+    return {n: named[n] for n in DIFFERENTIABLE if named[n] is not None and n not in frozen}

@@ -52,11 +52,16 @@ def _combine_kernel(
 
 
 def combine(
-    rows: Tensor, topk_weights: Tensor | None, plan: Plan, experts: int, gpu: Gpu
+    rows: Tensor,
+    topk_weights: Tensor | None,
+    plan: Plan,
+    experts: int,
+    gpu: Gpu,
+    out: Tensor | None = None,
 ) -> Tensor:
     """[T*k, H] -> [T, H], weighted by `topk_weights` [T, k] if given."""
     (tokens, top_k), width = plan.ids.shape, rows.shape[1]
-    out = rows.new_empty(tokens, width)
+    out = rows.new_empty(tokens, width) if out is None else out
     args = (rows, plan.ids, plan.position, topk_weights, out, size(width), experts, top_k, _COLUMNS)
     launch(_combine_kernel, (tokens * cdiv(width, _COLUMNS),), gpu, *args)
     return out

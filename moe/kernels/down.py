@@ -41,8 +41,13 @@ def project_down(
 
 
 def project_and_combine(
-    hidden: Rows, weights: Projection, topk_weights: Tensor, context: PassContext, tile: Tile
+    hidden: Rows,
+    weights: Projection,
+    topk_weights: Tensor,
+    context: PassContext,
+    tile: Tile,
+    out: Tensor | None = None,
 ) -> Tensor:
     """[T*k, I] -> [T, H] in one launch, for a `vector` tile."""
     a, w = prepare(hidden, weights, 1, tile, context.gpu)
-    return vector.project_down(a.data, w, topk_weights, context, tile)
+    return vector.project_down(a.data, w, topk_weights, context, tile, out)

@@ -20,6 +20,11 @@ def _load_rows(
     return tl.load(source + rows[:, None].to(tl.int64) * width + columns[None, :], mask, 0.0)
 
 
+@triton.jit
+def _pairs(order, rows: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return rows if order is None else tl.load(order + rows, rows < end, 0)
+
+
 @triton.jit(do_not_specialize=["group_m"])
 def _grad_weight_kernel(
     tokens,
@@ -52,12 +57,12 @@ def _grad_weight_kernel(
     PRECISION: tl.constexpr = "ieee" if tokens.dtype.element_ty == tl.float32 else None
     # Reading the order one step ahead keeps it from taking a stage of the pipeline.
     lanes = tl.arange(0, TILE.block_k)
-    pairs = tl.load(order + first + lanes, first + lanes < end, 0)
+    pairs = _pairs(order, first + lanes, end)
     for start in range(first, end, TILE.block_k):
         rows = start + lanes
         left = _load_rows(tokens, pairs // TOP_K, rows < end, token_columns, token_width)
         right = _load_rows(sorted_rows, rows, rows < end, row_columns, row_width)
-        pairs = tl.load(order + rows + TILE.block_k, rows + TILE.block_k < end, 0)
+        pairs = _pairs(order, rows + TILE.block_k, end)
         acc = tl.dot(left.T, right, acc, input_precision=PRECISION)
 
     out += expert.to(tl.int64) * token_width * row_width
@@ -66,27 +71,37 @@ def _grad_weight_kernel(
 
 
 def weight_gradient(
-    tokens: Tensor, sorted_rows: Tensor, tokens_first: bool, context: PassContext, tile: Tile
+    tokens: Tensor,
+    sorted_rows: Tensor,
+    tokens_first: bool,
+    context: PassContext,
+    tile: Tile,
+    gathers: bool = True,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`tokens` [T, H], `sorted_rows` [T*k, N] -> [E, H, N] if `tokens_first`, else [E, N, H]."""
+    """`tokens` [T, H], `sorted_rows` [T*k, N] -> [E, H, N] if `tokens_first`, else [E, N, H].
+
+    A portable tile can also give another `dtype`. Unless it `gathers`, `tokens` are sorted rows.
+    """
     experts, token_width, row_width = (
         context.shape.num_experts,
         tokens.shape[1],
         sorted_rows.shape[1],
     )
     sizes = (token_width, row_width) if tokens_first else (row_width, token_width)
-    out = torch.empty(experts, *sizes, dtype=tokens.dtype, device=tokens.device)
+    out = torch.empty(experts, *sizes, dtype=dtype or tokens.dtype, device=tokens.device)
     if tile.kind.warp_specialized:
         hopper.run("weight_gradient", tokens, sorted_rows, out, tokens_first, context, tile)
         return out
     strides = (row_width, 1) if tokens_first else (1, token_width)
+    order, top_k = (context.plan.order, context.shape.top_k) if gathers else (None, 1)
     launch(
         _grad_weight_kernel,
         (experts * cdiv(token_width, tile.block_m) * cdiv(row_width, tile.block_n),),
         context.gpu,
-        *(tokens, sorted_rows, context.plan.order, context.plan.offsets, out),
+        *(tokens, sorted_rows, order, context.plan.offsets, out),
         *map(size, (token_width, row_width, *strides)),
-        *(tile.group_m, context.shape.top_k, constants(tile)),
+        *(tile.group_m, top_k, constants(tile)),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )

@@ -1,21 +1,27 @@
 """The experts' forward and backward passes, as lists of launches."""
 
-import torch
+from collections.abc import Collection
+from dataclasses import replace
+
 from torch import Tensor
 
+from moe.activations import IDENTITY
+from moe.formats.base import Projection
 from moe.formats.device.operands import Rows
-from moe.inputs import Experts, Gradients, Routing
+from moe.inputs import Experts, Gradients, LoRA, Routing, differentiable
+from moe.kernels import lora
 from moe.kernels.combine import combine
 from moe.kernels.down import project_and_combine, project_down
 from moe.kernels.grad_bias import bias_gradient
-from moe.kernels.grad_hidden import through_activation, through_down
+from moe.kernels.grad_frozen import through_frozen
+from moe.kernels.grad_hidden import through_activation
 from moe.kernels.grad_weight import weight_gradient
 from moe.kernels.prepare import fp8_group
 from moe.kernels.schedule import PassContext
 from moe.kernels.sort import Plan, sort_by_expert
 from moe.kernels.up import project_up
 from moe.tiles.gpu import Gpu
-from moe.tiles.tile import Tiles
+from moe.tiles.tile import Tile, Tiles
 
 
 def forward(
@@ -25,11 +31,12 @@ def forward(
     tiles: Tiles,
     gpu: Gpu,
     saved: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Mix each token's experts: contiguous [T, H] -> [T, H], for T > 0.
 
-    For training, `saved` [T*k, 2I] from `empty_saved` receives the pre-activation; the tiles must
-    then sort.
+    For training, `saved` [T*k, 2I] from `empty_saved` receives the pre-activation. With that or
+    with adapters, the tiles must sort. `out` may be `x`, which is read before it is written.
     """
     up, down = tiles["up"], tiles["down"]
     shape = experts.shape(routing.ids.shape[1])
@@ -37,25 +44,36 @@ def forward(
     if up.sorts:
         plan = sort_by_expert(routing.ids, shape.num_experts, up.block_m, down.block_m, gpu)
     context = PassContext(plan, shape, gpu)
-    hidden = project_up(
-        x,
-        experts.gate_up,
-        experts.activation,
-        context,
-        up,
-        interleaved=experts.interleaved,
-        group=fp8_group(experts.down, down),
-        saved=saved,
-    )
+    hidden = _hidden(x, experts, context, tiles, saved)
     if down.kind.combines:
-        return project_and_combine(hidden, experts.down, routing.topk_weights, context, down)
+        return project_and_combine(hidden, experts.down, routing.topk_weights, context, down, out)
     rows = project_down(hidden, experts.down, x.dtype, context, down)
+    if experts.down_lora is not None:
+        lora.add_low_rank(hidden.data, experts.down_lora, rows, context, gathers=False)
     del hidden  # The output can take its place.
-    return combine(rows, routing.topk_weights, plan, shape.num_experts, gpu)
+    return combine(rows, routing.topk_weights, plan, shape.num_experts, gpu, out)
+
+
+def _hidden(
+    x: Tensor, experts: Experts, context: PassContext, tiles: Tiles, saved: Tensor | None
+) -> Rows:
+    weights, activation, tile = experts.gate_up, experts.activation, tiles["up"]
+    if experts.gate_up_lora is not None:
+        whole = replace(context.shape, intermediate_size=weights.shape[1], gated=False)
+        rows = project_up(x, weights, IDENTITY, context._replace(shape=whole), tile, out=saved).data
+        lora.add_low_rank(x, experts.gate_up_lora, rows, context, gathers=True)
+        return Rows(lora.activate(rows, activation, experts.interleaved, context))
+    group = fp8_group(experts.down, tiles["down"]) if experts.down_lora is None else 0
+    if experts.batch_invariant and group:  # Quantising at once then equals quantising later.
+        activation = activation._replace(rounding=x.dtype)
+    interleaved = experts.interleaved
+    return project_up(
+        x, weights, activation, context, tile, interleaved=interleaved, group=group, saved=saved
+    )
 
 
 def empty_saved(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
-    return x.new_empty(routing.ids.numel(), experts.gate_up.shape[1])
+    return x.new_empty(routing.ids.numel(), experts.gate_up.values.shape[1])
 
 
 def backward(
@@ -66,27 +84,49 @@ def backward(
     experts: Experts,
     tiles: Tiles,
     gpu: Gpu,
-    wanted: frozenset[str] = frozenset(Gradients._fields),
+    wanted: Collection[str] = Gradients._fields,
 ) -> Gradients:
-    """The `wanted` gradients of `forward`, for plain weights. Sorting again gives the same rows."""
+    """`gradients`, without the adapters'."""
+    present = differentiable(x, routing, experts).keys() & wanted
+    return Gradients(**gradients(grad_out, x, saved, routing, experts, tiles, gpu, present))
+
+
+def gradients(
+    grad_out: Tensor,
+    x: Tensor,
+    saved: Tensor,
+    routing: Routing,
+    experts: Experts,
+    tiles: Tiles,
+    gpu: Gpu,
+    wanted: Collection[str],
+) -> dict[str, Tensor]:
+    """The `wanted` gradients of `forward`. Quantised weights take `frozen_tiles`.
+
+    Sorting again gives the same rows.
+    """
     gate_up, down, shape = experts.gate_up, experts.down, experts.shape(routing.ids.shape[1])
     block_ms = tiles["grad_hidden"].block_m, tiles["grad_input"].block_m
     context = PassContext(
         sort_by_expert(routing.ids, shape.num_experts, *block_ms, gpu), shape, gpu
     )
-    grad_saved, weighted, grad_topk_weights = through_activation(
-        through_down(grad_out, down, context, tiles["grad_hidden"]),
-        saved,
-        routing.topk_weights,
-        experts.activation,
-        experts.interleaved,
-        context,
-    )
     found = {}
-    if "topk_weights" in wanted:
-        found["topk_weights"] = _topk_weight_gradient(
-            grad_topk_weights, grad_out, routing, down.bias
-        )
+
+    def factors(name: str, adapters: LoRA, source: Tensor, grad: Tensor, narrow: Tensor) -> None:
+        gathers = name == "gate_up_lora"
+        if f"{name}_a" in wanted:
+            found[f"{name}_a"] = lora.a_gradient(source, narrow, adapters, context, gathers)
+        if f"{name}_b" in wanted:
+            found[f"{name}_b"] = lora.b_gradient(source, grad, adapters, context, gathers)
+
+    weighted = _through(grad_out, down, context, tiles["grad_hidden"], gathers=True)
+    if experts.down_lora is not None:
+        narrow = lora.through_low_rank(grad_out, experts.down_lora, weighted, context, True)
+    grad_saved, weighted, found["topk_weights"] = through_activation(
+        weighted, grad_out, saved, routing.topk_weights, experts, context
+    )
+    if experts.down_lora is not None:
+        factors("down_lora", experts.down_lora, weighted, grad_out, narrow)
     if "down" in wanted:
         found["down"] = weight_gradient(grad_out, weighted, True, context, tiles["grad_down"])
     del weighted
@@ -96,18 +136,23 @@ def backward(
         found["gate_up_bias"] = bias_gradient(grad_saved, None, gate_up.bias, context)
     if "down_bias" in wanted and down.bias is not None:
         found["down_bias"] = bias_gradient(grad_out, routing.topk_weights, down.bias, context)
+    rows = None
     if "x" in wanted:
-        weights = gate_up.transposed()
-        rows = project_down(Rows(grad_saved), weights, x.dtype, context, tiles["grad_input"])
+        rows = _through(grad_saved, gate_up, context, tiles["grad_input"], gathers=False)
+    if experts.gate_up_lora is not None:
+        narrow = lora.through_low_rank(grad_saved, experts.gate_up_lora, rows, context, False)
+        factors("gate_up_lora", experts.gate_up_lora, x, grad_saved, narrow)
+    if rows is not None:
         found["x"] = combine(rows, None, context.plan, shape.num_experts, gpu)
-    return Gradients(**found)
+    return {name: found[name] for name in wanted}
 
 
-def _topk_weight_gradient(
-    total: Tensor, grad_out: Tensor, routing: Routing, down_bias: Tensor | None
+def _through(
+    grad: Tensor, weights: Projection, context: PassContext, tile: Tile, gathers: bool
 ) -> Tensor:
-    if down_bias is not None:
-        by_expert = grad_out.float() @ down_bias.float().T
-        here = (routing.ids >= 0) & (routing.ids < len(down_bias))
-        total += torch.where(here, by_expert.gather(1, torch.where(here, routing.ids, 0).long()), 0)
-    return total.to(routing.topk_weights.dtype)
+    """The gradient for a GEMM's input, [T*k, depth]. `grad` holds tokens if it `gathers`."""
+    if weights.scales is not None:
+        return through_frozen(grad, weights, context, tile, gathers)
+    if gathers:
+        return project_up(grad, weights.transposed(), IDENTITY, context, tile).data
+    return project_down(Rows(grad), weights.transposed(), grad.dtype, context, tile)

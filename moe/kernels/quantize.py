@@ -52,7 +52,10 @@ def _quantize_kernel(
         values, scales = to_fp8(values, DTYPE)
     else:
         scales = tl.load(static_scale) * STATIC_FACTOR
-        values = tl.clamp(values * (1.0 / scales), -_largest(DTYPE), _largest(DTYPE)).to(DTYPE)
+        values *= 1.0 / scales
+        # A NaN fails both comparisons and stays. `tl.clamp` would turn it into a bound.
+        values = tl.where(values > _largest(DTYPE), _largest(DTYPE), values)
+        values = tl.where(values < -_largest(DTYPE), -_largest(DTYPE), values).to(DTYPE)
     tl.store(out.data + offsets, values, mask)
     tl.store(out.scales + groups, scales, groups < count)
 

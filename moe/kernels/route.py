@@ -1,4 +1,6 @@
-"""Pick each token's experts from its logits, and weigh them."""
+"""Pick each token's experts from its logits, and weigh them; and the weights' gradient."""
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,6 +14,21 @@ from moe.tiles.gpu import Gpu
 
 _BARRED = tl.constexpr(-(2**31) + 1)  # a key below that of -inf
 _EXPERTS_PER_WARP = 512
+_SOFTMAX, _SIGMOID = tl.constexpr(0), tl.constexpr(1)
+
+
+class _Constants(NamedTuple):
+    """A `Rule`, and how its groups lie on the lanes."""
+
+    top_k: Any
+    scoring: Any
+    renormalize: Any
+    scale: Any
+    groups: Any
+    top_groups: Any
+    members: Any  # of a group
+    padded_groups: Any
+    padded_members: Any
 
 
 @triton.jit
@@ -49,45 +66,111 @@ def _in_best_groups(
 
 
 @triton.jit
-def _route_kernel(
-    logits,
-    bias,
-    ids,
-    weights,
-    TOP_K: tl.constexpr,
-    SOFTMAX: tl.constexpr,
-    RENORMALIZE: tl.constexpr,
-    SCALE: tl.constexpr,
-    GROUPS: tl.constexpr,
-    TOP_GROUPS: tl.constexpr,
-    MEMBERS: tl.constexpr,
-    PADDED_GROUPS: tl.constexpr,
-    PADDED_MEMBERS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    await_inputs(OVERLAP)
-    token = tl.program_id(0).to(tl.int64)
-    lanes = tl.arange(0, PADDED_GROUPS * PADDED_MEMBERS)
-    group, member = lanes // PADDED_MEMBERS, lanes % PADDED_MEMBERS
-    experts, allowed = group * MEMBERS + member, (group < GROUPS) & (member < MEMBERS)
-    merits = tl.load(logits + token * (GROUPS * MEMBERS) + experts, allowed, float("-inf"))
-    merits = merits.to(tl.float32)
-    if SOFTMAX:
-        scores = tl.exp(merits - tl.max(merits, 0))
+def _softplus(x: tl.tensor) -> tl.tensor:
+    """The quotient makes up for what 1 + small loses. The floor keeps the root's slope finite."""
+    small = tl.exp(-tl.abs(x))
+    rounded = (1.0 + small) - 1.0
+    tail = tl.where(rounded == 0, small, tl.log(1.0 + small) * small / rounded)
+    return tl.maximum(tl.maximum(x, 0.0) + tail, 1e-37, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _scores(logits, rule: _Constants) -> tuple[tl.tensor, ...]:
+    """This program's token, by lane: the experts, which exist, their logits and their scores."""
+    lanes = tl.arange(0, rule.padded_groups * rule.padded_members)
+    group, member = lanes // rule.padded_members, lanes % rule.padded_members
+    experts = group * rule.members + member
+    allowed = (group < rule.groups) & (member < rule.members)
+    row = logits + tl.program_id(0).to(tl.int64) * (rule.groups * rule.members)
+    values = tl.load(row + experts, allowed, float("-inf")).to(tl.float32)
+    if rule.scoring == _SOFTMAX:
+        scores = tl.exp(values - tl.max(values, 0))
         scores /= tl.sum(scores, 0)
+    elif rule.scoring == _SIGMOID:
+        scores = tl.sigmoid(values)
     else:
-        scores = tl.sigmoid(merits)
+        scores = tl.sqrt(_softplus(values))
+    return experts, allowed, values, scores
+
+
+@triton.jit
+def _weights(scores: tl.tensor, picks: tl.tensor, rule: _Constants) -> tl.tensor:
+    """`picks` counts how often the token chose each lane."""
+    if rule.renormalize:
+        scores /= _total(scores, picks)
+    return scores * rule.scale
+
+
+@triton.jit
+def _total(scores: tl.tensor, picks: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(picks > 0, scores * picks, 0.0), 0) + 1e-20
+
+
+@triton.jit
+def _by_lane(
+    ids, values, experts: tl.tensor, allowed: tl.tensor, rule: _Constants
+) -> tuple[tl.tensor, tl.tensor]:
+    """How many of the token's slots name each lane, and the sum of those slots' `values`."""
+    picks, sums = tl.zeros(experts.shape, tl.float32), tl.zeros(experts.shape, tl.float32)
+    for slot in tl.static_range(rule.top_k):
+        pair = tl.program_id(0).to(tl.int64) * rule.top_k + slot
+        mine = allowed & (experts == tl.load(ids + pair))
+        picks += mine.to(tl.float32)
+        if values is not None:
+            sums += tl.where(mine, tl.load(values + pair).to(tl.float32), 0.0)
+    return picks, sums
+
+
+@triton.jit
+def _route_kernel(logits, bias, ids, weights, rule: _Constants, OVERLAP: tl.constexpr) -> None:
+    await_inputs(OVERLAP)
+    experts, allowed, merits, scores = _scores(logits, rule)
     if bias is not None:  # Otherwise the logits choose: their scores can round to a tie.
         merits = scores + tl.load(bias + experts, allowed, 0.0).to(tl.float32)
-    if TOP_GROUPS < GROUPS:
-        grouped = tl.where(allowed, merits, float("-inf")).reshape(PADDED_GROUPS, PADDED_MEMBERS)
-        kept = _in_best_groups(grouped, GROUPS, TOP_GROUPS, bias is not None and MEMBERS > 1)
-        allowed &= kept.reshape(PADDED_GROUPS * PADDED_MEMBERS)
-    places = _places(_keys(merits, allowed), TOP_K)
-    if RENORMALIZE:
-        scores /= tl.sum(tl.where(places >= 0, scores, 0.0), 0) + 1e-20
-    tl.store(ids + token * TOP_K + places, experts, places >= 0)
-    tl.store(weights + token * TOP_K + places, scores * SCALE, places >= 0)
+    if rule.top_groups < rule.groups:
+        grouped = tl.where(allowed, merits, float("-inf"))
+        grouped = grouped.reshape(rule.padded_groups, rule.padded_members)
+        TWO_BEST: tl.constexpr = bias is not None and rule.members > 1
+        kept = _in_best_groups(grouped, rule.groups, rule.top_groups, TWO_BEST)
+        allowed &= kept.reshape(allowed.shape)
+    places = _places(_keys(merits, allowed), rule.top_k)
+    pairs = tl.program_id(0).to(tl.int64) * rule.top_k + places
+    tl.store(ids + pairs, experts, places >= 0)
+    tl.store(weights + pairs, _weights(scores, (places >= 0).to(tl.float32), rule), places >= 0)
+
+
+@triton.jit
+def _weigh_kernel(logits, ids, weights, rule: _Constants, OVERLAP: tl.constexpr) -> None:
+    await_inputs(OVERLAP)
+    experts, allowed, _logits, scores = _scores(logits, rule)
+    picks, _sums = _by_lane(ids, None, experts, allowed, rule)
+    by_lane = _weights(scores, picks, rule)
+    for slot in range(rule.top_k):
+        pair = tl.program_id(0).to(tl.int64) * rule.top_k + slot
+        mine = allowed & (experts == tl.load(ids + pair))
+        tl.store(weights + pair, tl.sum(tl.where(mine, by_lane, 0.0), 0))
+
+
+@triton.jit
+def _gradient_kernel(
+    logits, ids, grad_weights, out, rule: _Constants, OVERLAP: tl.constexpr
+) -> None:
+    await_inputs(OVERLAP)
+    experts, allowed, values, scores = _scores(logits, rule)
+    picks, grad = _by_lane(ids, grad_weights, experts, allowed, rule)
+    by_logarithm = tl.where(picks > 0, grad * scores * rule.scale, 0.0)  # of the score
+    if rule.renormalize:
+        total = _total(scores, picks)
+        shares = tl.where(picks > 0, scores * picks / total, 0.0)
+        by_logarithm = (by_logarithm - shares * tl.sum(by_logarithm, 0)) / total
+    if rule.scoring == _SOFTMAX:
+        by_logit = by_logarithm - scores * tl.sum(by_logarithm, 0)
+    elif rule.scoring == _SIGMOID:
+        by_logit = by_logarithm * (1.0 - scores)
+    else:
+        by_logit = by_logarithm * (0.5 * tl.sigmoid(values) / _softplus(values))
+    row = out + tl.program_id(0).to(tl.int64) * (rule.groups * rule.members)
+    tl.store(row + experts, by_logit, allowed)
 
 
 def empty_routing(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
@@ -97,13 +180,32 @@ def empty_routing(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
 
 def route(logits: Tensor, bias: Tensor | None, rule: Rule, gpu: Gpu) -> tuple[Tensor, Tensor]:
     """Contiguous [T, E] -> ids and weights [T, k], best first, for T > 0."""
-    tokens, experts = logits.shape
     ids, weights = empty_routing(logits, rule.top_k)
-    members = experts // rule.num_groups
+    _launch(_route_kernel, rule, gpu, logits, bias, ids, weights)
+    return ids, weights
+
+
+def weigh(logits: Tensor, ids: Tensor, rule: Rule, gpu: Gpu) -> Tensor:
+    """The weights of given `ids`. For `route`'s own ids they are its weights, bit for bit."""
+    weights = logits.new_empty(ids.shape, dtype=torch.float32)
+    _launch(_weigh_kernel, rule._replace(top_k=ids.shape[1]), gpu, logits, ids, weights)
+    return weights
+
+
+def route_gradient(grad: Tensor, logits: Tensor, ids: Tensor, rule: Rule, gpu: Gpu) -> Tensor:
+    """The weights' gradient [T, k] -> the logits' [T, E]."""
+    out = logits.new_empty(logits.shape)
+    _launch(_gradient_kernel, rule._replace(top_k=ids.shape[1]), gpu, logits, ids, grad, out)
+    return out
+
+
+def _launch(kernel: Any, rule: Rule, gpu: Gpu, logits: Tensor, *args: Tensor | None) -> None:
+    """One program a token."""
+    tokens, members = len(logits), logits.shape[1] // rule.num_groups
     padded = power_of_two(rule.num_groups), power_of_two(members)
-    scoring = rule.top_k, rule.scoring == "softmax", rule.renormalize, rule.scale
-    args = (logits, bias, ids, weights, *scoring, rule.num_groups, rule.top_groups, members)
+    scoring = {"softmax": _SOFTMAX.value, "sigmoid": _SIGMOID.value, "sqrtsoftplus": 2}
+    fields = *rule._replace(scoring=scoring[rule.scoring]), members, *padded
     # Within one warp, no reduction needs shared memory or a barrier.
     warps = min(max(padded[0] * padded[1] // _EXPERTS_PER_WARP, 1), 8)
-    launch(_route_kernel, (tokens,), gpu, *args, *padded, num_warps=warps)
-    return ids, weights
+    fixed = _Constants(*map(tl.constexpr, fields))
+    launch(kernel, (tokens,), gpu, logits, *args, fixed, num_warps=warps)

@@ -63,10 +63,12 @@ def project_up(
     interleaved: bool = False,
     group: int = 0,
     saved: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Rows:
     """[T, H] -> [T*k, I], in the plan's order, also writing the pre-activation to `saved`.
 
-    The result is quantised if the next GEMM wants a `group` as wide as this tile.
+    The result is quantised if the next GEMM wants a `group` as wide as this tile. Otherwise a
+    tile that sorts can write it to `out`.
     """
     parts = 2 if activation.gated and not interleaved else 1
     a, w = prepare(Rows(x), weights, parts, tile, context.gpu)
@@ -76,7 +78,8 @@ def project_up(
     if tile.kind.warp_specialized:  # It stages one type of output, and half a tile at a time.
         quantizes &= activation.gated and saved is None
     dtype: torch.dtype = context.gpu.fp8_dtype if quantizes else x.dtype
-    values = x.new_empty(context.plan.ids.numel(), context.shape.intermediate_size, dtype=dtype)
+    sizes = context.plan.ids.numel(), context.shape.intermediate_size
+    values = x.new_empty(sizes, dtype=dtype) if out is None else out
     hidden = fp8_rows(values, group) if quantizes else Rows(values)
     if tile.kind.warp_specialized:
         hopper.run("project_up", a, w, hidden, saved, activation, context, tile)

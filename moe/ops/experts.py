@@ -4,6 +4,7 @@ They are opaque, with the tile look-up inside, so that one graph serves every to
 table needs no recompilation. Each pass is one operator, since each costs dispatch time.
 """
 
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -11,55 +12,76 @@ import torch
 from torch import Tensor
 
 from moe import reference
-from moe.formats.base import Projection
-from moe.formats.registry import PLAIN
-from moe.inputs import Experts, Gradients, Routing
+from moe.inputs import DIFFERENTIABLE, Experts, FlatExperts, Routing
 from moe.kernels.passes import empty_saved
-from moe.ops import dispatch
-from moe.ops.library import define, dense, differentiate, runs_kernels
+from moe.ops import dispatch, flops
+from moe.ops.derivatives import gradient_needs_twin, is_mapping, needs_twin, report_twin
+from moe.ops.library import define, dense, differentiate, is_dense, runs_kernels, schema_of
 
-# Exported programs name these arguments, so they are written out.
-_ARGUMENTS = (
-    "Tensor x, Tensor ids, Tensor gates, "
-    "Tensor? gate_up, Tensor? gate_up_scales, Tensor? gate_up_bias, Tensor? gate_up_zeros, "
-    "Tensor? gate_up_input_scale, "
-    "Tensor? down, Tensor? down_scales, Tensor? down_bias, Tensor? down_zeros, "
-    "Tensor? down_input_scale, "
-    "str format, str activation, int total_experts, bool interleaved, "
-    "Tensor? gate_up_global_scales=None, Tensor? down_global_scales=None"
-)
-_TENSOR_COUNT = 13
-_PLACES = {"x": 0, "topk_weights": 2, "gate_up": 3, "down": 8, "gate_up_bias": 5, "down_bias": 10}
+_ARGUMENTS = f"Tensor x, Tensor ids, Tensor gates, {schema_of(FlatExperts)}"
+_NAMES = ("x", "ids", "topk_weights", *FlatExperts._fields)
+_PLACES = [_NAMES.index(name) for name in DIFFERENTIABLE]
 
 
-def run_experts(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+def run_experts(x: Tensor, routing: Routing, experts: Experts, out: Tensor | None = None) -> Tensor:
     """[T, H] -> [T, H], for checked inputs. Nothing is saved unless a gradient may be asked for."""
-    weights, settings = experts.flatten()
-    tensors = x, *routing, *weights[:5], *weights[6:11]
-    if weights[5] is not None or weights[11] is not None:
-        settings += weights[5], weights[11]  # type: ignore[assignment]
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        return torch.ops.moe.experts_saving.default(*tensors, *settings)[0]
-    return torch.ops.moe.experts.default(*tensors, *settings)
+    args = x, *routing, *experts.flatten()
+    training = torch.is_grad_enabled() and any(
+        args[place] is not None and args[place].requires_grad  # type: ignore[union-attr]
+        for place in _PLACES
+    )
+    if out is not None:
+        if training or needs_twin() or (out.requires_grad and torch.is_grad_enabled()):
+            raise ValueError(
+                "out= is for inference, and a gradient is needed here: leave it out, or call "
+                "under torch.no_grad()"
+            )
+        torch.ops.moe.experts_into.default(out, *args)
+        return out
+    if needs_twin():
+        return _twin(x, routing, experts).to(x.dtype)
+    if training:
+        return torch.ops.moe.experts_saving.default(*args)[0]
+    return torch.ops.moe.experts.default(*args)
 
 
-def _unpack(*args: Any) -> tuple[Tensor, Routing, Experts]:
-    x, ids, topk_weights, *weights = args[:_TENSOR_COUNT]
-    *settings, first, second = (*args[_TENSOR_COUNT:], None, None)[:6]
-    weights = [*weights[:5], first, *weights[5:], second]
-    return x, Routing(ids, topk_weights), Experts.unflatten(weights, settings)
+def _twin(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+    compiling = torch.compiler.is_compiling()
+    if not compiling and x.is_cuda:
+        report_twin()
+    function = reference.dense_forward if compiling or is_mapping() else reference.forward
+    return function(x, routing, experts)
 
 
-def _forward(x: Tensor, routing: Routing, experts: Experts, saved: Tensor | None = None) -> Tensor:
+def _unpack(
+    x: Tensor, ids: Tensor, topk_weights: Tensor, *flat: Any
+) -> tuple[Tensor, Routing, Experts]:
+    return x, Routing(ids, topk_weights), FlatExperts(*flat).unflatten()
+
+
+def _forward(
+    x: Tensor,
+    routing: Routing,
+    experts: Experts,
+    saved: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
     if routing.ids.numel() == 0:
         return x.new_zeros(x.shape)
     if not runs_kernels(x):
         return reference.forward(x, routing, experts).to(x.dtype).contiguous()
-    return dispatch.forward(dense(x), Routing(*map(dense, routing)), experts, saved)
+    return dispatch.forward(dense(x), Routing(*map(dense, routing)), experts, saved, out)
 
 
 def _experts(*args: Any) -> Tensor:
     return _forward(*_unpack(*args))
+
+
+def _experts_into(out: Tensor, *args: Any) -> None:
+    result = _forward(*_unpack(*args), out=out if is_dense(out) else None)
+    if result is not out:
+        out.copy_(result)
+    torch.autograd.graph.increment_version(out)
 
 
 def _experts_saving(*args: Any) -> tuple[Tensor, Tensor]:
@@ -74,22 +96,14 @@ def _experts_backward(
     grad_out: Tensor, saved: Tensor, wanted: list[bool], *args: Any
 ) -> list[Tensor]:
     x, routing, experts = _unpack(*args)
-    names = [name for name, flag in zip(Gradients._fields, wanted, strict=True) if flag]
+    names = tuple(compress(DIFFERENTIABLE, wanted))
     if routing.ids.numel() == 0:
         return [gradient.zero_() for gradient in _empty_gradients(grad_out, saved, wanted, *args)]
-    if experts.gate_up.scales is not None:  # Frozen weights: the gradient only passes through.
-        gate_up, down = (
-            Projection(PLAIN[x.dtype], weights.dequantize(x.dtype), bias=weights.bias)
-            for weights in (experts.gate_up, experts.down)
-        )
-        experts = experts._replace(gate_up=gate_up, down=down)
     if runs_kernels(x):
         routing = Routing(*map(dense, routing))
         inputs = dense(grad_out), dense(x), dense(saved), routing, experts
-        gradients = dispatch.backward(*inputs, frozenset(names))
-    else:
-        gradients = reference.backward(grad_out, x, routing, experts)
-    return [getattr(gradients, name) for name in names]
+        return list(dispatch.backward(*inputs, names))
+    return list(reference.backward(grad_out, x, routing, experts, names).values())
 
 
 def _empty_output(x: Tensor, *rest: Any) -> Tensor:
@@ -103,35 +117,58 @@ def _empty_output_and_saved(*args: Any) -> tuple[Tensor, Tensor]:
 def _empty_gradients(
     grad_out: Tensor, saved: Tensor, wanted: list[bool], *args: Any
 ) -> list[Tensor]:
-    inputs = [args[_PLACES[name]] for name in Gradients._fields]
-    return [t.new_empty(t.shape) for t, flag in zip(inputs, wanted, strict=True) if flag]
+    return [args[place].new_empty(args[place].shape) for place in compress(_PLACES, wanted)]
 
 
-def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:_TENSOR_COUNT])
-    ctx.settings = inputs[_TENSOR_COUNT:]
+def _keep_for_backward(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1], *[it if isinstance(it, Tensor) else None for it in inputs])
+    ctx.settings = [None if isinstance(it, Tensor) else it for it in inputs]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    saved, *tensors = ctx.saved_tensors
-    places = [_PLACES[name] for name in Gradients._fields]
-    wanted = [ctx.needs_input_grad[place] and grad_out is not None for place in places]
-    found = {}
-    if any(wanted):
-        gradients = torch.ops.moe.experts_backward(grad_out, saved, wanted, *tensors, *ctx.settings)
-        found = dict(zip(compress(places, wanted), gradients, strict=True))
-    return tuple(map(found.get, range(len(ctx.needs_input_grad))))
+    (saved, *tensors), needed = ctx.saved_tensors, ctx.needs_input_grad
+    args = [it if t is None else t for t, it in zip(tensors, ctx.settings, strict=True)]
+    # The dispatcher drops trailing arguments that are at their defaults.
+    wanted = [place < len(needed) and needed[place] for place in _PLACES]
+    if grad_out is None or not any(wanted):
+        return (None,) * len(needed)
+    if gradient_needs_twin(grad_out):
+        names = tuple(compress(DIFFERENTIABLE, wanted))
+        inputs = grad_out, *_unpack(*args), names, _twin, torch.is_grad_enabled()
+        gradients = reference.backward(*inputs).values()
+    else:
+        gradients = torch.ops.moe.experts_backward.default(grad_out, saved, wanted, *args)
+    found = dict(zip(compress(_PLACES, wanted), gradients, strict=True))
+    return tuple(map(found.get, range(len(needed))))
 
 
-define(f"experts({_ARGUMENTS}) -> Tensor", _experts, _empty_output)
+def _forward_flops(*args: Any) -> int:
+    return flops.of_forward(*_unpack(*args))
+
+
+def _backward_flops(grad_out: Tensor, saved: Tensor, wanted: list[bool], *args: Any) -> int:
+    return flops.of_backward(*_unpack(*args), set(compress(DIFFERENTIABLE, wanted)))
+
+
+define(f"experts({_ARGUMENTS}) -> Tensor", _experts, _empty_output, _forward_flops)
 define(
-    f"experts_saving({_ARGUMENTS}) -> (Tensor, Tensor)", _experts_saving, _empty_output_and_saved
+    f"experts_into(Tensor(a!) out, {_ARGUMENTS}) -> ()",
+    _experts_into,
+    lambda *args: None,
+    lambda out, *args: _forward_flops(*args),
+)
+define(
+    f"experts_saving({_ARGUMENTS}) -> (Tensor, Tensor)",
+    _experts_saving,
+    _empty_output_and_saved,
+    _forward_flops,
 )
 define(
     f"experts_backward(Tensor grad_out, Tensor saved, bool[] wanted, {_ARGUMENTS}) -> Tensor[]",
     _experts_backward,
     _empty_gradients,
+    _backward_flops,
 )
 differentiate("experts_saving", _keep_for_backward, _differentiate)

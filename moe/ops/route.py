@@ -7,92 +7,113 @@ from torch import Tensor
 
 from moe.inputs import Rule
 from moe.kernels import route as kernel
-from moe.ops.library import define_with_gradient, dense, on_device, runs_kernels
-from moe.reference import EPSILON, plain_route, score
-from moe.tiles.gpu import Gpu
+from moe.ops.derivatives import gradient_needs_twin, needs_twin
+from moe.ops.dispatch import run_by_token
+from moe.ops.library import define, define_with_gradient, dense, runs_kernels
+from moe.ops.linear import wide_logits
+from moe.reference import plain_route, pull_back
+
+__all__ = ["route", "wide_logits"]
+
+_RULE = "int top_k, str scoring, bool renormalize, float scale, int num_groups, int top_groups"
 
 
-def route(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
-    """[T, E] -> int32 ids and fp32 weights [T, k], best first."""
-    if logits.requires_grad:
-        return torch.ops.moe.route_saving.default(logits, bias, *rule)
-    return torch.ops.moe.route.default(logits, bias, *rule)
+def route(
+    logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """[T, E] -> int32 ids and fp32 weights [T, k], best first; or `ids` and their weights.
 
-
-def wide_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """[T, H] by [E, H], of one dtype -> [T, E] in fp32, without rounding to that dtype between."""
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        return torch.ops.moe.wide_logits_saving.default(x, weight)
-    return torch.ops.moe.wide_logits.default(x, weight)
+    A given id outside 0..E-1 weighs 0.
+    """
+    if needs_twin():
+        return plain_route(logits, bias, rule, ids)
+    operators = torch.ops.moe
+    if ids is not None:
+        weigh = operators.weigh_saving if logits.requires_grad else operators.weigh
+        return ids, weigh.default(logits, ids, *rule)
+    pick = operators.route_saving if logits.requires_grad else operators.route
+    return pick.default(logits, bias, *rule)
 
 
 def _route(logits: Tensor, bias: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
     if logits.shape[0] == 0:
         return _empty_routing(logits, bias, *fields)
     if not runs_kernels(logits):
-        return plain_route(logits, bias, Rule(*fields))
+        return _plain_by_token(logits, bias, Rule(*fields), None)
     bias = None if bias is None else dense(bias)
-    with on_device(logits.device):
-        return kernel.route(dense(logits), bias, Rule(*fields), Gpu.of(logits.device))
+    return run_by_token(kernel.route, (logits,), (bias, Rule(*fields)))
+
+
+def _weigh(logits: Tensor, ids: Tensor, *fields: Any) -> Tensor:
+    if ids.numel() == 0:
+        return _empty_weights(logits, ids)
+    if not runs_kernels(logits):
+        return _plain_by_token(logits, None, Rule(*fields), ids)[1].contiguous()
+    return run_by_token(kernel.weigh, (logits, ids), (Rule(*fields),))
+
+
+def _plain_by_token(
+    logits: Tensor, bias: Tensor | None, rule: Rule, ids: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """PyTorch's vector loops and their scalar tails round differently, so rows are kept apart.
+
+    With a gap after each, every row is a loop of its own, whatever the batch.
+    """
+    return plain_route(torch.nn.functional.pad(logits.float(), (0, 1))[:, :-1], bias, rule, ids)
+
+
+def _route_backward(grad: Tensor, logits: Tensor, ids: Tensor, *fields: Any) -> Tensor:
+    if ids.numel() == 0 or not runs_kernels(logits):
+        return _twin_gradient(grad, logits, ids, Rule(*fields), False)
+    return run_by_token(kernel.route_gradient, (grad, logits, ids), (Rule(*fields),))
+
+
+def _twin_gradient(grad: Tensor, logits: Tensor, ids: Tensor, rule: Rule, graph: bool) -> Tensor:
+    def weights(inputs: dict[str, Tensor]) -> Tensor:
+        return plain_route(inputs["logits"], None, rule, ids)[1]
+
+    return pull_back(weights, {"logits": logits}, grad, graph)["logits"]
 
 
 def _empty_routing(logits: Tensor, bias: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
     return kernel.empty_routing(logits, Rule(*fields).top_k)
 
 
-def _keep_routing(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], output[0])
+def _empty_weights(logits: Tensor, ids: Tensor, *fields: Any) -> Tensor:
+    return logits.new_empty(ids.shape, dtype=torch.float32)
+
+
+def _keep_routing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(inputs[0], inputs[1] if isinstance(output, Tensor) else output[0])
     ctx.rule = Rule(*inputs[2:])
+    ctx.set_materialize_grads(False)  # It would fill one for the ids.
 
 
-def _routing_gradient(ctx: Any, _: Tensor, grad_weights: Tensor) -> tuple[Tensor | None, ...]:
-    (logits, ids), rule = ctx.saved_tensors, ctx.rule
-    scores, ids = score(logits, rule.scoring), ids.long()
-    chosen, grad = scores.gather(1, ids), grad_weights * rule.scale
-    if rule.renormalize:
-        total = chosen.sum(1, keepdim=True) + EPSILON
-        grad = (grad - (grad * chosen).sum(1, keepdim=True) / total) / total
-    by_logarithm = torch.zeros_like(scores).scatter(1, ids, grad * chosen)
-    if rule.scoring == "softmax":
-        by_logit = by_logarithm - scores * by_logarithm.sum(1, keepdim=True)
-    else:
-        by_logit = by_logarithm * (1 - scores)
-    return by_logit.to(logits.dtype), None, *(None for _ in rule)
-
-
-def _wide_logits(x: Tensor, weight: Tensor) -> Tensor:
-    if x.is_cuda and torch.version.hip is None and x.element_size() == 2 and x.shape[0] > 0:
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
-    # Autocast leaves a product alone if it is given its output.
-    return torch.mm(x.float(), weight.float().T, out=_empty_logits(x, weight))
-
-
-def _empty_logits(x: Tensor, weight: Tensor) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32)
-
-
-def _keep_operands(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _logits_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    (x, weight), (by_x, by_weight) = ctx.saved_tensors, ctx.needs_input_grad
-    grad = grad.to(x.dtype)
-    return grad @ weight if by_x else None, grad.T @ x if by_weight else None
+def _routing_gradient(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    (logits, ids), rule, grad = ctx.saved_tensors, ctx.rule, grads[-1]
+    if grad is not None and gradient_needs_twin(grad):
+        grad = _twin_gradient(grad, logits, ids, rule, torch.is_grad_enabled())
+    elif grad is not None:
+        grad = torch.ops.moe.route_backward.default(grad, logits, ids, *rule)
+    return grad, None, *(None for _ in rule)
 
 
 define_with_gradient(
-    "route(Tensor logits, Tensor? bias, int top_k, str scoring, bool renormalize, float scale, "
-    "int num_groups, int top_groups) -> (Tensor, Tensor)",
+    f"route(Tensor logits, Tensor? bias, {_RULE}) -> (Tensor, Tensor)",
     _route,
     _empty_routing,
     _keep_routing,
     _routing_gradient,
 )
 define_with_gradient(
-    "wide_logits(Tensor x, Tensor weight) -> Tensor",
-    _wide_logits,
-    _empty_logits,
-    _keep_operands,
-    _logits_gradient,
+    f"weigh(Tensor logits, Tensor ids, {_RULE}) -> Tensor",
+    _weigh,
+    _empty_weights,
+    _keep_routing,
+    _routing_gradient,
+)
+define(
+    f"route_backward(Tensor grad, Tensor logits, Tensor ids, {_RULE}) -> Tensor",
+    _route_backward,
+    lambda grad, logits, *rest: logits.new_empty(logits.shape),
 )

@@ -2,12 +2,14 @@
 
 As of Triton 3.9 it multiplies the raw bits of bf16, truncates when it rounds to bf16, misrounds
 fp8, gives a comparison its operands' type, and takes a constant times a tensor for a constant; 3.6
-also cannot loop to a run-time bound, divide by a constant that came in a tuple, or point to AMD's
-fp8. The fixes hold only while one of our kernels runs.
+also cannot loop to a run-time bound, divide by a constant that came in a tuple, point to AMD's
+fp8, or run `dot_scaled`. The fixes hold only while one of our kernels runs.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -15,6 +17,8 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+from moe.formats import e2m1
 
 # The types that numpy lacks: torch's twin, and the integer type that stores each.
 _EMULATED = {
@@ -26,14 +30,17 @@ _Builder = interpreter.InterpreterBuilder
 _stock_cast, _stock_binary, _stock_dot = _Builder.cast_impl, _Builder.binary_op, _Builder.create_dot
 _stock_tensor_methods, _stock_argument = interpreter._patch_lang_tensor, interpreter._implicit_cvt
 _stock_core, _stock_times = interpreter._patch_lang_core, tl.constexpr.__mul__
+_stock_language = interpreter._patch_lang
+_TURN = threading.RLock()  # The interpreter keeps its state in globals, so threads take turns.
 
 
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
-    with ExitStack() as stack:
+    with _TURN, ExitStack() as stack:
         stack.enter_context(
             patch.multiple(
                 interpreter,
+                _patch_lang=partial(_language, {}),
                 _patch_lang_tensor=_tensor_methods,
                 _patch_lang_core=_core,
                 _implicit_cvt=_argument,
@@ -44,9 +51,18 @@ def exact_arithmetic() -> Iterator[None]:
                 _Builder, cast_impl=_cast, create_fp_to_fp=_cast, binary_op=_binary, create_dot=_dot
             )
         )
+        stack.enter_context(patch.object(_Builder, "create_dot_scaled", _dot_scaled, create=True))
         stack.enter_context(patch.object(tl.constexpr, "__mul__", _times))
         stack.enter_context(np.errstate(all="ignore"))  # Masked lanes may hold anything.
         yield
+
+
+def _language(patched: dict[int, Any], function: Any) -> Any:
+    """Once for each module in a launch. At every call, it takes most of the interpreter's time."""
+    module = id(function.__globals__)
+    if module not in patched:
+        patched[module] = _stock_language(function)
+    return patched[module]
 
 
 def _decoded(handle: Any) -> Any:
@@ -83,6 +99,15 @@ def _times(constant: Any, other: Any) -> Any:
 
 def _dot(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
     return _stock_dot(builder, _decoded(left), _decoded(right), *rest)
+
+
+def _dot_scaled(builder: Any, left: Any, scales: Any, _: Any, right: Any, *rest: Any) -> Any:
+    """For e2m1 or e4m3 values with scales on the left, and 16-bit floats on the right."""
+    packed = left.dtype.scalar == tl.uint8
+    values = e2m1.decode(torch.tensor(left.data)).numpy() if packed else _decoded(left).data
+    factors = np.exp2(scales.data.astype(np.float32) - 127).repeat(32, 1)
+    product = (values * factors) @ _decoded(right).data.astype(np.float32)
+    return interpreter.TensorHandle(product + rest[-1].data, tl.float32)
 
 
 def _tensor_methods(tensor: Any, scope: Any) -> None:

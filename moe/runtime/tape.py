@@ -1,37 +1,31 @@
-"""A function's launches, recorded once and then repeated on other tensors.
+"""A function's launches, recorded once and then repeated on other tensors, of fewer tokens too.
 
 Working out a launch's arguments, and letting Triton find the binary for them, takes Python longer
 than a few tokens take the GPU. A tape keeps both, and only allocates and fills in the addresses.
+
+It records at the top of a range of token counts, and at one token fewer. A number that is the same
+whole multiple of the count in both, be it an argument, a grid or a size, is set exactly on replay.
+Every other number keeps its value at the top. So a kernel must bound its work by such a multiple or
+by the plan, and be right under a larger count's grid and hints.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe.runtime.launch import INTERPRETED, diverted, run_now
+from moe.runtime.launch import INTERPRETED
+from moe.runtime.recording import Launch, Recording, current_stream, record
 
-_Buffers = list[Any]  # the inputs, then the tensors that the function made; None if absent
+_Buffers = list[Any]  # the inputs, None if absent; the tensors that the function made; the count
 _Filler = Callable[[_Buffers], Any]
 
 
-_ALLOCATIONS = {
-    getattr(torch.ops.aten, name)
-    for name in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-}
-
-
-class _Launch(NamedTuple):
-    start: Callable[..., Any]  # It takes arguments that Triton would specialise as it did `args`.
-    args: tuple[Any, ...]
-
-
 class _Step(NamedTuple):
-    made: list[tuple[int, tuple[int, ...], torch.dtype]]  # the buffers that are first used here
-    start: Callable[..., Any]
+    made: list[tuple[int, _Filler, torch.dtype]]  # the buffers that are first used here
+    binary: Any
+    grid: _Filler
     args: _Filler
     freed: list[int]
 
@@ -46,112 +40,119 @@ class _Within(NamedTuple):
         return self.tensor.data_ptr() + self.offset
 
 
-def can_replay_on(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether they are laid out as a tape's examples were: contiguous, and 16-byte aligned."""
-    return all(t is None or (t.is_contiguous() and t.data_ptr() % 16 == 0) for t in tensors)
+class _UnlikeError(Exception):
+    """The two recordings differ in more than numbers."""
 
 
 class Tape:
-    """`function` must do nothing but allocate, take views and launch; it returns a new tensor.
+    """`function` returns whole tensors, new or its inputs: one, or a tuple.
 
-    It is called once, on the meta tensors `examples`. Replays take tensors of the same shapes and
-    dtypes, the first of which is not None.
+    It is called on the meta tensors `examples(tokens)`. Replays take 16-byte aligned tensors that
+    are laid out as those, the first of which is not None. If the tape `stretches`, they may be the
+    examples of any lower count.
     """
 
-    def __init__(self, function: Callable[..., Tensor], examples: Sequence[Tensor | None]) -> None:
-        launches: list[_Launch] = []
-        with diverted(partial(_record, launches)), _OnlyAllocationsAndViews():
-            result = function(*examples)
-        slots = _Slots(examples, result)
-        self._steps = [slots.step(index, launch) for index, launch in enumerate(launches)]
-        for slot, last in slots.last_steps.items():
-            if slot > len(examples):
-                self._steps[last].freed.append(slot)
-        self._spare = [None] * (len(slots.numbers) - len(examples))
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        examples: Callable[[int], Sequence[Tensor | None]],
+        tokens: int,
+        stretch: bool,
+    ) -> None:
+        top = record(function, examples(tokens))
+        below = record(function, examples(tokens - 1)) if stretch else top
+        try:
+            slots, self.stretches = _Slots(top, below, tokens), stretch
+        except _UnlikeError:
+            slots, self.stretches = _Slots(top, top, tokens), False
+        self._steps, self._results = slots.steps, slots.results
+        self._single = isinstance(top.result, Tensor)
+        self._spare = [None] * (len(slots.numbers) - len(top.inputs))
 
-    def __call__(self, inputs: Sequence[Any]) -> Tensor:
-        buffers: _Buffers = [*inputs, *self._spare]
-        allocate = inputs[0].new_empty
-        for made, start, args, freed in self._steps:
+    def __call__(self, inputs: Sequence[Any], tokens: int) -> Any:
+        buffers: _Buffers = [*inputs, *self._spare, tokens]
+        allocate, stream = inputs[0].new_empty, current_stream(inputs[0])
+        for made, binary, grid, args, freed in self._steps:
             for slot, shape, dtype in made:
-                buffers[slot] = allocate(shape, dtype=dtype)
-            start(*args(buffers))
+                buffers[slot] = allocate(shape(buffers), dtype=dtype)
+            binary[grid(buffers)](*args(buffers), stream=stream)
             for slot in freed:
                 buffers[slot] = None
-        return buffers[len(inputs)]
-
-
-def _record(
-    launches: list[_Launch], kernel: Any, grid: tuple[int, ...], options: dict[str, Any], *args: Any
-) -> None:
-    """Compile and load, but do not run, so that meta tensors will do."""
-    if INTERPRETED:
-        start = partial(run_now, kernel, grid, options)
-    else:
-        start = kernel.run(*args, grid=grid, warmup=True, **options)[(*grid, 1, 1)]
-    launches.append(_Launch(start, args))
-
-
-class _OnlyAllocationsAndViews(TorchDispatchMode):
-    """Refuses the tensor operations that a replay would drop."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The default imports Dynamo, which takes seconds.
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **kwargs or {})
-        # `contiguous` and `reshape` count as views even when they copy.
-        if op.overloadpacket in _ALLOCATIONS or (
-            op.is_view
-            and all(
-                view.untyped_storage() is args[0].untyped_storage()
-                for view in ([result] if isinstance(result, Tensor) else result)
-            )
-        ):
-            return result
-        raise NotImplementedError(
-            f"a tape replays only allocations, views and launches, and would drop {op}: do that "
-            "in a kernel, or outside the recorded function"
-        )
+        results = [buffers[slot] for slot in self._results]
+        return results[0] if self._single else tuple(results)
 
 
 class _Slots:
-    """Numbers the storages: the inputs', the result's, then the others as they turn up."""
+    """Walks both recordings side by side, and numbers the storages: first the inputs'."""
 
-    def __init__(self, inputs: Sequence[Tensor | None], result: Tensor) -> None:
-        keys = [object() if t is None else t.untyped_storage() for t in (*inputs, result)]
+    def __init__(self, top: Recording, below: Recording, tokens: int) -> None:
+        if [it.binary for it in top.launches] != [it.binary for it in below.launches]:
+            raise _UnlikeError
+        keys = [object() if t is None else t.untyped_storage() for t in top.inputs]
         self.numbers = {key: slot for slot, key in enumerate(keys)}
-        self.last_steps: dict[int, int] = {}
-        self._inputs, self._result = len(inputs), result
-        self._index = 0  # of the step at hand
-        self._made: list[tuple[int, tuple[int, ...], torch.dtype]] = []
+        self._tokens, self._inputs = tokens, len(keys)
+        self._uses: dict[int, list[tuple[int, Tensor, Tensor]]] = {}  # by slot: step and views
+        self.steps: list[_Step] = []
+        for launch, other in zip(top.launches, below.launches, strict=True):
+            self.steps.append(self._step(launch, other))
+        results = {
+            self.numbers[tensor.untyped_storage()]: (tensor, other)
+            for tensor, other in zip(top.results, below.results, strict=True)
+        }
+        self.results = list(results)
+        for slot, uses in self._uses.items():
+            self._plan_buffer(slot, uses, results.get(slot))
 
-    def step(self, index: int, launch: _Launch) -> _Step:
-        self._index, self._made = index, []
-        args = self._filler(launch.args)
-        assert args is not None
-        return _Step(self._made, launch.start, args, [])
+    def _step(self, launch: Launch, other: Launch) -> _Step:
+        grid, args = self._always(launch.grid, other.grid), self._always(launch.args, other.args)
+        return _Step([], launch.binary, grid, args, [])
 
-    def _filler(self, arg: Any) -> _Filler | None:
+    def _plan_buffer(
+        self, slot: int, uses: list[tuple[int, Tensor, Tensor]], result: tuple[Tensor, ...] | None
+    ) -> None:
+        (first, tensor, other), last = uses[0], uses[-1][0]
+        shifts = any(_offset(view) != _offset(twin) for _, view, twin in uses)
+        if shifts and (result or slot < self._inputs):
+            raise _UnlikeError
+        if slot < self._inputs:
+            return
+        if result:
+            tensor, shapes = result[0], [tuple(t.shape) for t in result]
+            if any(a != b and not self._factor(a, b) for a, b in zip(*shapes, strict=True)):
+                raise _UnlikeError
+        else:  # Its views stay where they are at the top, so if they shift it keeps that size.
+            views = tensor, tensor if shifts else other
+            shapes = [(t.untyped_storage().nbytes() // t.element_size(),) for t in views]
+            self.steps[last].freed.append(slot)
+        self.steps[first].made.append((slot, self._always(*shapes), tensor.dtype))
+
+    def _always(self, arg: Any, other: Any) -> _Filler:
+        return self._filler(arg, other) or (lambda buffers: arg)
+
+    def _filler(self, arg: Any, other: Any) -> _Filler | None:
         """What stands for `arg` in a replay; None if it stays as it is."""
+        if type(arg) is not type(other):
+            raise _UnlikeError
+        if type(arg) is int:
+            factor = self._factor(arg, other)
+            return (lambda buffers: factor * buffers[-1]) if factor else None
         if isinstance(arg, Tensor):
-            return _pointer(self._slot(arg), arg)
+            return _pointer(self._slot(arg, other), arg)
+        if isinstance(arg, tuple | list):
+            fillers = enumerate(map(self._filler, arg, other))
+            return _sequence(arg, [(index, filler) for index, filler in fillers if filler])
         if hasattr(arg, "block_shape"):  # a tensor descriptor, of Triton's or of Gluon's
-            return _descriptor(self._slot(arg.base), arg)
-        if isinstance(arg, tuple):
-            fillers = [(index, self._filler(item)) for index, item in enumerate(arg)]
-            return _tuple(arg, [(index, filler) for index, filler in fillers if filler])
+            sizes = self._always([arg.shape, arg.strides], [other.shape, other.strides])
+            return _descriptor(self._slot(arg.base, other.base), arg, sizes)
         return None
 
-    def _slot(self, tensor: Tensor) -> int:
-        storage = tensor.untyped_storage()
-        slot = self.numbers.setdefault(storage, len(self.numbers))
-        if slot == self._inputs and slot not in self.last_steps:
-            self._made.append((slot, tuple(self._result.shape), self._result.dtype))
-        elif slot > self._inputs and slot not in self.last_steps:
-            self._made.append((slot, (storage.nbytes() // tensor.element_size(),), tensor.dtype))
-        self.last_steps[slot] = self._index
+    def _factor(self, number: int, other: int) -> int:
+        """Which multiple of the token count they are; 0 for none."""
+        return number - other if number == (number - other) * self._tokens else 0
+
+    def _slot(self, tensor: Tensor, other: Tensor) -> int:
+        slot = self.numbers.setdefault(tensor.untyped_storage(), len(self.numbers))
+        self._uses.setdefault(slot, []).append((len(self.steps), tensor, other))
         return slot
 
 
@@ -160,35 +161,41 @@ def _offset(tensor: Tensor) -> int:
 
 
 def _pointer(slot: int, example: Tensor) -> _Filler:
-    offset = _offset(example)
+    offset, dtype = _offset(example), example.dtype
     if not INTERPRETED:
         return lambda buffers: buffers[slot].data_ptr() + offset
 
     def view(buffers: _Buffers) -> Tensor:
-        elements = buffers[slot].detach().view(-1).view(torch.uint8)[offset:].view(example.dtype)
-        return elements.as_strided(example.shape, example.stride())
+        """The interpreter takes a tensor's storage, and where in it the tensor starts."""
+        tensor = buffers[slot]
+        first = (_offset(tensor) + offset) // dtype.itemsize
+        return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), first, (1,))
 
     return view
 
 
-def _descriptor(slot: int, example: Any) -> _Filler:
+def _descriptor(slot: int, example: Any, sizes: _Filler) -> _Filler:
     kind, fields, offset = type(example), vars(example), _offset(example.base)
     view = _pointer(slot, example.base) if INTERPRETED else None
 
     def fill(buffers: _Buffers) -> Any:
         descriptor = object.__new__(kind)  # Its constructor would check everything again.
         base = view(buffers) if view else _Within(buffers[slot], offset)
-        descriptor.__dict__ = {**fields, "base": base}
+        shape, strides = sizes(buffers)
+        descriptor.__dict__ = {**fields, "base": base, "shape": shape, "strides": strides}
         return descriptor
 
     return fill
 
 
-def _tuple(example: tuple[Any, ...], fillers: list[tuple[int, _Filler]]) -> _Filler | None:
-    def fill(buffers: _Buffers) -> tuple[Any, ...]:
+def _sequence(example: Sequence[Any], fillers: list[tuple[int, _Filler]]) -> _Filler | None:
+    kind: Any = type(example)
+    plain = not hasattr(kind, "_fields")
+
+    def fill(buffers: _Buffers) -> Sequence[Any]:
         items = list(example)
         for index, filler in fillers:
             items[index] = filler(buffers)
-        return tuple.__new__(type(example), items)
+        return kind(items) if plain else tuple.__new__(kind, items)
 
     return fill if fillers else None

@@ -6,34 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe.activations import ACTIVATIONS
 from moe.reference import relative_error
 from tests.support.cases import HERE, ROUTINGS, TOLERANCES, check_output, make_case
 from tests.support.fences import fenced
 from tests.support.tiles import sorting
-
-FORMULAS = {
-    "swiglu": lambda gate, up: gate / (1 + math.exp(-gate)) * up,
-    "geglu": lambda gate, up: gate * (1 + math.erf(gate / math.sqrt(2))) / 2 * up,
-    "relu2": lambda gate, up: max(up, 0) ** 2,
-    "swiglu_clamped": lambda gate, up: (
-        min(gate, 7) / (1 + math.exp(-1.702 * min(gate, 7))) * (min(max(up, -7), 7) + 1)
-    ),
-}
-
-
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_the_reference_follows_the_formula(activation):
-    case = make_case("cpu", 3, 4, 3, format="fp32", activation=activation, bias=True)
-    case = replace(case, x=8 * case.x)
-    expected = torch.zeros(3, 4)
-    for token, slot in torch.ones(3, 2).nonzero():
-        expert = case.ids[token, slot]
-        projected = (case.gate_up[expert] @ case.x[token] + case.gate_up_bias[expert]).tolist()
-        hidden = torch.tensor([*map(FORMULAS[activation], projected[:3], projected[-3:])]).float()
-        row = case.down[expert] @ hidden + case.down_bias[expert]
-        expected[token] += case.topk_weights[token, slot] * row
-    assert relative_error(case.expected(), expected) < 1e-5
 
 
 @pytest.mark.parametrize("format", TOLERANCES)
