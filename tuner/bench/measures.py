@@ -1,52 +1,36 @@
-"""The five comparisons: who takes part, how an output is checked, and what is read."""
+"""The comparisons: who takes part, how an output is checked, and what is read."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from moe.formats.registry import FORMATS
-from moe.inputs import Gradients
-from moe.reference import relative_error
-from tuner.bench import meters
-from tuner.bench.contenders import grouped_mm, layer, liger, vllm
+from tuner.bench import checks, meters
+from tuner.bench.contenders import grouped_mm, layer, liger, lora, ours, sonic, vllm
+from tuner.bench.contenders.backends import BACKENDS
 from tuner.bench.contenders.base import Contender, Problem
-from tuner.bench.contenders.ours import MOE, MOE_TRAINING, UNTUNED
 from tuner.bench.grids import Case
+from tuner.bench.results import OURS
+from tuner.config.job import Job
 from tuner.timing import Run
-from tuner.workload.gradients import backward_error
 
 _GRADIENT_SLACK = 2  # Gradients pass through twice the roundings.
-
-
-def _output_error(problem: Problem, run: Run) -> float:
-    return problem.batch.error(run)
-
-
-def _training_error(problem: Problem, run: Run) -> float:
-    """The worst over the output and all four gradients."""
-    index = problem.batch.checked[0]
-    out, topk_weights = run(index), problem.batch.calls[index].routing.topk_weights
-    found: Gradients = problem.gradients(index, out)
-    assert found.topk_weights is not None
-    # The output is linear in the top-k weights, so it gives each token's sum of their gradient.
-    by_token = (out.detach().float() * problem.grad_out).sum(1)
-    errors = [
-        problem.batch.error(lambda _: out),
-        backward_error(problem.batch, lambda _: found),
-        relative_error((found.topk_weights * topk_weights).sum(1), by_token),
-    ]
-    return max(errors)
 
 
 class Measure(NamedTuple):
     # Those that compile in this process come first, while the pool compiles for the others.
     contenders: Mapping[str, Contender]
     meters: Mapping[str, meters.Meter]  # by unit; the first one picks a contender's best entry
-    error: Callable[[Problem, Run], float] = _output_error
+    error: Callable[[Problem, Run], float] = checks.output_error
     tokens: Callable[[Case], list[int]] = lambda case: list(case.tokens)
     slack: float = 1  # times the workload's tolerance
     trains: bool = False
     needs_quiet_host: bool = False
+
+    def entrants(self, job: Job) -> dict[str, Contender]:
+        """Ours, and the peers that the job asks for."""
+        wanted = *OURS, *job.bench.peer_names
+        return {name: found for name, found in self.contenders.items() if name in wanted}
 
 
 def _up_to(most: int, case: Case) -> list[int]:
@@ -69,16 +53,24 @@ def _training_tokens(case: Case) -> list[int]:
     return list(case.tokens) if trains else []
 
 
+def _frozen_tokens(case: Case) -> list[int]:
+    return list(case.tokens) if _has_all_experts(case) else []
+
+
+_training = partial(Measure, slack=_GRADIENT_SLACK, trains=True, needs_quiet_host=True)
+_WALL_AND_PEAK = {"us": meters.wall_time, "bytes": meters.step_memory}
+
 MEASURES = {
     "time": Measure(
         {
-            "deep_gemm": vllm.DEEP_GEMM,
+            **BACKENDS,
+            "sonic": sonic.SONIC,
             "grouped_mm": grouped_mm.EAGER,
             "grouped_mm_compiled": grouped_mm.COMPILED,
             "vllm": vllm.OWN,
             "vllm_tuned": vllm.TUNED,
-            "moe_untuned": UNTUNED,
-            "moe": MOE,
+            "moe_untuned": ours.UNTUNED,
+            "moe": ours.MOE,
         },
         {"us": meters.graph_time},
     ),
@@ -88,25 +80,44 @@ MEASURES = {
         layer.error,
         _layer_tokens,
     ),
-    "memory": Measure({"vllm": vllm.OWN, "moe": MOE}, {"bytes": meters.peak_memory}),
+    "memory": Measure({"vllm": vllm.OWN, "moe": ours.MOE}, {"bytes": meters.peak_memory}),
     "host": Measure(
-        {"vllm": vllm.OWN, "moe": MOE},
+        {"vllm": vllm.OWN, "moe": ours.MOE, "moe_new_count": ours.NEW_COUNT},
         {"us": meters.host_time},
         tokens=partial(_up_to, 1024),
         needs_quiet_host=True,
     ),
-    "training": Measure(
+    "training": _training(
         {
             "grouped_mm": grouped_mm.TRAINING,
             "grouped_mm_gather": grouped_mm.TRAINING_GATHER,
-            "moe": MOE_TRAINING,
+            "sonic": sonic.SONIC_TRAINING,
+            "moe": ours.MOE_TRAINING,
             "liger": liger.LIGER,
         },
         {"us": meters.step_time, "bytes": meters.kept_memory},
-        _training_error,
+        checks.training_error,
         _training_tokens,
-        slack=_GRADIENT_SLACK,
-        trains=True,
-        needs_quiet_host=True,
+    ),
+    "step": _training(
+        {
+            "grouped_mm_eager": grouped_mm.TRAINING_EAGER,
+            "grouped_mm": grouped_mm.TRAINING,
+            "grouped_mm_gather": grouped_mm.TRAINING_GATHER,
+            "moe": ours.MOE_TRAINING,
+            "moe_new_count": ours.NEW_COUNT_TRAINING,
+        },
+        {"us": meters.wall_time},
+        checks.training_error,
+        _training_tokens,
+    ),
+    "frozen": _training(
+        {"moe": ours.MOE_FROZEN}, _WALL_AND_PEAK, checks.frozen_error, _frozen_tokens
+    ),
+    "lora": _training(
+        {"peft": lora.PEFT, "moe": lora.MOE_LORA}, _WALL_AND_PEAK, checks.lora_error, _frozen_tokens
+    ),
+    "invariant": Measure(
+        {"moe_invariant": ours.INVARIANT, "moe": ours.MOE}, {"us": meters.graph_time}
     ),
 }

@@ -11,7 +11,8 @@ from tuner.timing import GraphClock, Lap, Run
 
 Meter = Callable[[Problem, Run], Lap]
 
-_HOST_CALLS = 32  # few enough that the launch queue never fills
+HOST_CALLS = 32  # few enough that the launch queue never fills
+STEPS_IN_A_RUN = 8
 _HEAD_START_CYCLES = 2_000_000
 
 
@@ -33,9 +34,9 @@ def host_time(problem: Problem, run: Run) -> Lap:
     def lap() -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for index in range(_HOST_CALLS):
+        for index in range(HOST_CALLS):
             run(index % calls)
-        return (time.perf_counter() - start) * 1e6 / _HOST_CALLS
+        return (time.perf_counter() - start) * 1e6 / HOST_CALLS
 
     return lap
 
@@ -49,12 +50,32 @@ def step_time(problem: Problem, run: Run) -> Lap:
         torch.cuda._sleep(_HEAD_START_CYCLES)  # In training the host runs ahead of the GPU.
         start.record()
         for index in range(calls):
-            problem.gradients(index, run(index))
+            problem.step(run, index)
         end.record()
         end.synchronize()
         return start.elapsed_time(end) * 1e3 / calls
 
     return lap
+
+
+def wall_time(problem: Problem, run: Run) -> Lap:
+    """A run of steps from an idle GPU to an idle GPU, so that the host counts."""
+    calls = len(problem.batch.calls)
+
+    def lap() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for index in range(STEPS_IN_A_RUN):
+            problem.step(run, index % calls)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e6 / STEPS_IN_A_RUN
+
+    return lap
+
+
+def step_memory(problem: Problem, run: Run) -> Lap:
+    """The most that forward plus backward holds at once, output and gradients included."""
+    return peak_memory(problem, lambda index: problem.step(run, index))
 
 
 def peak_memory(problem: Problem, run: Run) -> Lap:

@@ -1,25 +1,41 @@
 """A measure's results as Markdown. Nothing here needs a GPU."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import cycle
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, cycle
 from pathlib import Path
-from statistics import geometric_mean
 
 from moe.tables.files import write_atomically
+from tuner.bench import ratios
+from tuner.bench.notes import MEMORY_NOTES, cell_name, not_raced, notes
+from tuner.bench.ratios import FASTEST, Value, defined, gain, gain_over_baseline, mean
 from tuner.bench.results import OURS, Results, Row
-from tuner.output import Rows, can_plot, figure, format_versions, markdown_table
+from tuner.output import (
+    Rows,
+    can_plot,
+    code_block,
+    figure,
+    format_versions,
+    markdown_table,
+    plain_text,
+)
 
-Value = Callable[[Row], float | None]
+Lines = dict[str, tuple[list[Row], Value]]
 
-FASTEST = "the best peer"
 _TITLES = {
     "time": "The experts' forward pass",
     "layer": "The whole layer, router included",
     "memory": "Peak extra memory in a call",
     "host": "Host time of an eager call",
     "training": "Forward plus backward",
+    "step": "A training step by the wall clock",
+    "frozen": "A step through frozen experts",
+    "lora": "A LoRA step",
+    "invariant": "The cost of batch invariance",
 }
 _UNITS = {"us": ("us", 1), "bytes": ("MiB", 2**20)}
+_COSTS = {"moe_new_count": "a token count never seen before", "moe_invariant": "batch invariance"}
+_LEVEL = 0.98  # Two runs can differ by as much, so only a cell below it counts as lost.
+_PREFILL = 1024
 
 
 def write_report(results: Results, path: Path) -> str:
@@ -27,126 +43,134 @@ def write_report(results: Results, path: Path) -> str:
     text = markdown(results)
     if not can_plot():
         text += "\nThere is no plot, since matplotlib is not installed.\n"
-    elif _defined(results.rows, gain(results)):
+    elif defined(results.rows, gain(results)):
         _draw(results, path.with_suffix(".png"))
         text += f"\n![{_TITLES[results.measure]}]({path.with_suffix('.png').name})\n"
     write_atomically(path.with_suffix(".md"), text)
     return f"{text}\nWritten to {path.with_suffix('.md')}, from {path.name}"
 
 
-def gain(results: Results, over: str = FASTEST, of: str = "moe") -> Value:
-    """How many times as much `over` takes as `of`: above 1, `of` is better."""
-
-    def value(row: Row) -> float | None:
-        found = row.values(results.unit)
-        if peers := [found[name] for name in found if name not in OURS]:
-            found[FASTEST] = min(peers)
-        if row.floor_us:
-            found["the floor"] = row.floor_us
-        return found[over] / found[of] if found.get(over) and found.get(of) else None
-
-    return value
-
-
 def headline(results: Results) -> str:
-    value = gain(results)
-    if not (rows := _defined(results.rows, value)):
-        return f"{results.measure}: no peer to compare with"
-    worst = min(rows, key=lambda row: value(row) or 0)
-    return (
-        f"{results.measure}: {_mean(rows, value):.2f}x over {FASTEST} (geometric mean of "
-        f"{len(rows)} cells), at worst {value(worst):.2f}x ({_cell(worst)})"
-    )
+    parts, value = [], gain(results)
+    if rows := defined(results.rows, value):
+        worst = min(rows, key=lambda row: value(row) or 0)
+        lost = sum((value(row) or 0) < _LEVEL for row in rows)
+        parts.append(
+            f"{mean(rows, value):.2f}x over {FASTEST} (geometric mean of {len(rows)} cells), at "
+            f"worst {value(worst):.2f}x ({cell_name(worst)}), with {lost} under {_LEVEL}"
+        )
+    value = gain_over_baseline(results)
+    for (name, other), rows in ratios.comparisons(results).items():
+        if rows[0].baseline and defined(rows, value):
+            parts.append(f"{name} {mean(rows, value):.2f}x over our {other}")
+    for who, title in _COSTS.items():
+        if rows := defined(results.rows, value := gain(results, who)):
+            parts.append(f"{title} takes {mean(rows, value):.2f}x the time")
+    return f"{results.measure}: {'; '.join(parts) or 'no peer to compare with'}"
 
 
 def progress(results: Results, row: Row) -> str:
     unit, scale = _UNITS[results.unit]
     found = [f"{name} {value / scale:.1f}" for name, value in row.values(results.unit).items()]
     failed = "".join(f"\n    {name} failed: {reason}" for name, reason in row.failed.items())
-    return f"{results.measure}, {_cell(row)}: {', '.join(found)} {unit}{failed}"
+    return f"{results.measure}, {cell_name(row)}: {', '.join(found)} {unit}{failed}"
 
 
 def markdown(results: Results) -> str:
-    versions = format_versions(results.versions)
+    versions, absent = format_versions(results.versions), _bullets(not_raced(results))
     parts = [
         f"# {_TITLES[results.measure]}",
-        f"Measured on {results.device}, with {results.routing} routing; {versions}.",
-        f"```sh\n{results.command}\n```",
-        headline(results) + ". Above 1, moe is better.",
+        plain_text(f"Measured on {results.device}, with {results.routing} routing; {versions}."),
+        code_block(results.command, "sh"),
+        plain_text(headline(results)) + ". In a speed-up, above 1 means that moe is better.",
         *_summaries(results),
         "## Every cell",
         _details(results),
-        "\n".join(f"- {note}" for note in _notes(results)),
+        _bullets(notes(results)),
+        absent and f"## Not raced\n\n{absent}",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _summaries(results: Results) -> Iterator[str]:
-    rows = results.rows
-    lines = {f"moe over {name}": gain(results, name) for name in (FASTEST, *_peers(rows))}
-    lines[f"moe_untuned over {FASTEST}"] = gain(results, of="moe_untuned")
-    lines["moe over moe_untuned"] = gain(results, "moe_untuned")
-    lines["the floor's share of moe's time"] = gain(results, "the floor")
-    yield _by_tokens("Geometric mean", {name: (rows, value) for name, value in lines.items()})
+    yield _by_tokens("Geometric mean", dict(_means(results)))
     for title, value in (
         (f"Over {FASTEST}", gain(results)),
-        ("Over our bf16", _over_bf16(results)),
+        ("Over our own baseline", gain_over_baseline(results)),
     ):
-        yield _by_tokens(title, {name: (part, value) for name, part in results.shapes.items()})
+        shapes = results.shapes.items()
+        yield _by_tokens(title, {plain_text(name): (part, value) for name, part in shapes})
+    if results.measure == "frozen":
+        yield _frozen_costs(results)
 
 
-def _over_bf16(results: Results) -> Value:
-    """A quantised shape against the same one in bf16."""
+def _means(results: Results) -> Iterator[tuple[str, tuple[list[Row], Value]]]:
+    rows = results.rows
+    yield f"moe over {FASTEST}", (rows, gain(results))
+    if len(formats := dict.fromkeys(row.sizes["format"] for row in rows)) > 1:
+        for format in formats:
+            part = [row for row in rows if row.sizes["format"] == format]
+            yield f"moe over {FASTEST} in {format}", (part, gain(results))
+    for (name, other), part in ratios.comparisons(results).items():
+        yield f"our {name} over our {other}", (part, gain_over_baseline(results))
+        yield f"our {name} over {FASTEST} in {other}", (part, gain_over_baseline(results, FASTEST))
+    for name in ratios.peers(rows):
+        yield f"moe over {name}", (rows, gain(results, name))
+    yield f"moe_untuned over {FASTEST}", (rows, gain(results, of="moe_untuned"))
+    yield "moe over moe_untuned", (rows, gain(results, "moe_untuned"))
+    for who in _COSTS:
+        yield f"{who}'s time as a multiple of moe's", (rows, gain(results, who))
+    if results.measure == "lora":
+        yield "moe's share of peft's memory", (rows, gain(results, "moe", "peft", "bytes"))
+    yield "the floor's share of moe's time", (rows, gain(results, ratios.FLOOR))
 
-    def ours(row: Row) -> float | None:
-        return row.values(results.unit).get("moe")
 
-    def key(row: Row) -> tuple[str, int]:
-        return row.shape.removesuffix(row.sizes["format"]), row.tokens
-
-    plain = {key(row): ours(row) for row in results.rows if row.sizes["format"] == "bf16"}
-
-    def value(row: Row) -> float | None:
-        theirs, mine = plain.get(key(row)), ours(row)
-        return theirs / mine if theirs and mine and row.sizes["format"] != "bf16" else None
-
-    return value
+def _frozen_costs(results: Results) -> str:
+    find, value, body = ratios.baseline_of(results), gain_over_baseline(results), []
+    for row in defined(results.rows, value):
+        own, other = (ratios.reading(r, "bytes", "moe") or 0 for r in (row, find(row) or row))
+        time = f"{1 / (value(row) or 1):.2f}"
+        body.append([plain_text(row.shape), str(row.tokens), time, f"{(own - other) / 2**20:+.0f}"])
+    return _table(["Against frozen bf16", "Tokens", "Time as a multiple", "MiB more"], body)
 
 
-def _by_tokens(title: str, lines: dict[str, tuple[list[Row], Value]]) -> str:
+def _by_tokens(title: str, lines: Lines) -> str:
     """Geometric means by token count. Lines with no value are left out."""
-    defined = {name: _defined(rows, value) for name, (rows, value) in lines.items()}
-    counts = sorted({row.tokens for rows in defined.values() for row in rows})
-    body = []
-    for name, rows in defined.items():
-        groups = [[row for row in rows if row.tokens == count] for count in counts] + [rows]
-        means = [f"{_mean(group, lines[name][1]):.2f}" if group else "" for group in groups]
+    found = {name: defined(rows, value) for name, (rows, value) in lines.items()}
+    counts = sorted({row.tokens for rows in found.values() for row in rows})
+    columns = {str(count): [count] for count in counts}
+    if 1 < len(prefill := [count for count in counts if count >= _PREFILL]) < len(counts):
+        columns[f"From {prefill[0]}"] = prefill
+    columns["All"], body = counts, []
+    for name, rows in found.items():
+        groups = [[row for row in rows if row.tokens in some] for some in columns.values()]
+        means = [f"{mean(group, lines[name][1]):.2f}" if group else "" for group in groups]
         body += [[name, *means]] if rows else []
-    return _table([f"{title}, by tokens", *map(str, counts), "All"], body)
+    return _table([f"{title}, by tokens", *columns], body)
 
 
 def _details(results: Results) -> str:
     unit, scale = _UNITS[results.unit]
     names = [name for name in OURS if any(name in row.readings for row in results.rows)]
-    names += _peers(results.rows)
+    names += ratios.peers(results.rows)
     floor = any(row.floor_us for row in results.rows)
 
     def entry(row: Row, name: str) -> str:
         if name not in row.readings:
             return "failed" if name in row.failed else ""
-        reading = row.readings[name]
+        us, memory = row.readings[name].us, row.readings[name].bytes
         text = f"{row.values(results.unit)[name] / scale:.1f}"
-        if results.measure == "training" and reading.us and reading.bytes is not None:
-            text += (
-                f" ({_flop(row) / reading.us / 1e6:.0f} TFLOP/s, {reading.bytes / 2**30:.3f} GiB)"
-            )
-        return text
+        if not us or memory is None or results.measure not in MEMORY_NOTES:
+            return text
+        if results.measure == "training":
+            return f"{text} ({_flop(row) / us / 1e6:.0f} TFLOP/s, {memory / 2**30:.3f} GiB)"
+        return f"{text} ({memory / 2**20:.0f} MiB)"
 
     body = [
-        [row.shape, str(row.tokens), *[f"{row.floor_us or 0:.1f}"] * floor]
+        [plain_text(row.shape), str(row.tokens), *[f"{row.floor_us or 0:.1f}"] * floor]
         + [entry(row, name) for name in names]
         + [f"{max((reading.noise for reading in row.readings.values()), default=0):.1%}"]
-        for row in results.rows
+        for row in chain(*results.shapes.values())
     ]
     return _table([f"Shape ({unit})", "Tokens", *["Floor"] * floor, *names, "Noise"], body)
 
@@ -158,42 +182,8 @@ def _flop(row: Row) -> float:
     return 6 * row.tokens * sizes["top_k"] * weights
 
 
-def _notes(results: Results) -> Iterator[str]:
-    rows = results.rows
-    if errors := [reading.error for row in rows for reading in row.readings.values()]:
-        yield f"Every output was checked first. The largest relative error was {max(errors):.2g}."
-    if results.measure == "training":
-        yield "GiB is the memory kept for the backward pass, beyond inputs and output."
-    if rates := results.ceilings:
-        yield (
-            f"The floor rests on rates measured in the run: {rates['tb_per_s']:.2f} TB/s, "
-            f"{rates['tflops']:.0f} TFLOP/s in bf16 and {rates['fp8_tflops']:.0f} in fp8."
-        )
-    if untuned := [row.shape for row in rows if not row.tables]:
-        shapes = ", ".join(dict.fromkeys(untuned))
-        yield f"No tuned table covered {len(untuned)} cells, of {shapes}: moe ran untuned there."
-    for name, reason in dict.fromkeys(item for row in rows for item in row.skipped.items()):
-        count = sum(row.skipped.get(name) == reason for row in rows)
-        yield f"{name} sat out {count} of {len(rows)} cells: {reason}."
-    for row in rows:
-        for name, reason in row.failed.items():
-            yield f"**{name} failed** on {_cell(row)}: {reason}"
-
-
-def _peers(rows: Iterable[Row]) -> list[str]:
-    return sorted({name for row in rows for name in row.readings} - set(OURS))
-
-
-def _defined(rows: Iterable[Row], value: Value) -> list[Row]:
-    return [row for row in rows if value(row)]
-
-
-def _mean(rows: Iterable[Row], value: Value) -> float:
-    return geometric_mean(filter(None, map(value, rows)))
-
-
-def _cell(row: Row) -> str:
-    return f"{row.shape} at T={row.tokens}"
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)
 
 
 def _table(heading: Sequence[str], body: Rows) -> str:

@@ -9,7 +9,7 @@ from moe.tables.files import write_atomically
 from tuner.errors import TunerError
 
 FORMAT_VERSION = 1
-OURS = ("moe", "moe_untuned")
+OURS = ("moe", "moe_untuned", "moe_new_count", "moe_invariant")
 
 
 @dataclass
@@ -35,6 +35,7 @@ class Row:
     readings: dict[str, Reading] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # why each could not take part
     failed: dict[str, str] = field(default_factory=dict)
+    baseline: str | None = None  # the shape that took turns with this one, to be compared with it
 
     def values(self, unit: str) -> dict[str, float]:
         """By contender. A tuner keeps vLLM's own tile if no other beats it, so this does too."""
@@ -53,6 +54,7 @@ class Results:
     versions: dict[str, str]
     ceilings: dict[str, float] | None = None  # the rates behind the floor, measured in the run
     rows: list[Row] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # the measure's peers that were not asked for
 
     @property
     def unit(self) -> str:

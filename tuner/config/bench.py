@@ -8,12 +8,20 @@ from typing import Any
 from tuner.config.fields import chosen, name_field, names_field, path_field
 from tuner.errors import TunerError
 
-GRIDS = ("reference", "formats", "training")
-MEASURE_NAMES = ("time", "layer", "memory", "host", "training")
+GRIDS = (
+    "reference", "formats", "training", "bf12", "weight_only", "fp4", "models", "activations",
+    "finetuning",
+)  # fmt: skip
+MEASURE_NAMES = (
+    "time", "layer", "memory", "host", "training", "step", "frozen", "lora", "invariant"
+)  # fmt: skip
 DEFAULT_PEERS = (
-    "vllm", "vllm_tuned", "deep_gemm", "grouped_mm", "grouped_mm_gather", "liger"
+    "vllm", "vllm_tuned", "deep_gemm", "flashinfer", "flashinfer_fused", "humming", "marlin",
+    "triton_kernels", "cutlass", "sonic", "grouped_mm", "grouped_mm_eager", "grouped_mm_gather",
+    "liger", "peft",
 )  # fmt: skip
 PEERS = (*DEFAULT_PEERS, "grouped_mm_compiled")
+_GRID_MEASURES = {"training": ["training"], "finetuning": ["step", "frozen", "lora", "host"]}
 
 
 @dataclass
@@ -23,18 +31,20 @@ class BenchOptions:
     grid: str | None = name_field()  # None takes the job's own shape
     # The next three are each a list, or one name.
     shapes: Any = names_field()  # of the grid; None takes all
-    measure: Any = names_field()  # None takes "training" for that grid, else "time"
+    measure: Any = names_field()  # None takes "time", unless the grid has measures of its own
     peers: Any = names_field()  # None takes DEFAULT_PEERS
     vllm_folder: str | None = path_field()  # of tuned vLLM files, besides the one under `out`
     vllm_trials: int = 0  # also try this many of the tiles predicted to suit vLLM best
     liger_shapes: int = 1  # Liger runs on the first so many: it tunes 240 kernels for each.
+    lora_rank: int = 16
+    warm: bool = True  # first run the peers side by side, in processes that may crash
     rounds: int = 9
     name: str | None = path_field()  # starts the results' file names
 
     @property
     def measures(self) -> list[str]:
-        default = "training" if self.grid == "training" else "time"
-        return chosen("measure", self.measure, MEASURE_NAMES, [default])
+        default = _GRID_MEASURES.get(self.grid or "", ["time"])
+        return chosen("measure", self.measure, MEASURE_NAMES, default)
 
     @property
     def peer_names(self) -> list[str]:
@@ -45,6 +55,7 @@ class BenchOptions:
         chosen("peers", self.peers, PEERS, [])
         if not self.measures:
             raise TunerError(f"bench.measure=[]: choose from {', '.join(MEASURE_NAMES)}")
-        for name, least in (("vllm_trials", 0), ("liger_shapes", 0), ("rounds", 1)):
+        leasts = {"vllm_trials": 0, "liger_shapes": 0, "lora_rank": 1, "rounds": 1}
+        for name, least in leasts.items():
             if (value := getattr(self, name)) < least:
                 raise TunerError(f"bench.{name}={value}: use {least} or more")

@@ -11,6 +11,7 @@ from moe.ops import library
 from moe.tiles.gpu import Gpu
 from tuner import timing
 from tuner.bench import meters
+from tuner.bench.results import Results
 from tuner.config.compose import compose_job
 
 ON_GPU = torch.cuda.is_available()
@@ -22,13 +23,20 @@ TINY = [
 ]
 
 
+def saved(job, measure="time"):
+    (path,) = (job.out / "bench").glob(f"*_{measure}_*.json")
+    return Results.read(path)
+
+
 @pytest.fixture
 def make_job(tmp_path, device, monkeypatch):
     if not ON_GPU:
         stand_in_for_the_gpu(monkeypatch)
 
     def make(*overrides):
-        job = compose_job([*TINY, "mode=bench", "hw=h100", "bench.rounds=1", *overrides])
+        job = compose_job(
+            [*TINY, "mode=bench", "hw=h100", "bench.rounds=1", "bench.warm=false", *overrides]
+        )
         return replace(job, gpu=Gpu.of(torch.device(device)), device=device, out=tmp_path)
 
     return make
@@ -54,5 +62,6 @@ def stand_in_for_the_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "memory_stats", memory_stats)
     monkeypatch.setattr(library, "INTERPRETED", False)  # The plain path is faster.
     monkeypatch.setattr(meters, "_clock", lambda: clock)
-    monkeypatch.setattr(meters, "_HOST_CALLS", 1)
+    monkeypatch.setattr(meters, "HOST_CALLS", 1)
+    monkeypatch.setattr(meters, "STEPS_IN_A_RUN", 2)
     monkeypatch.setattr(timing, "ceilings", lambda: timing.Ceilings(0.01, 1.0, 2.0))

@@ -7,24 +7,21 @@ from functools import partial
 import pytest
 import torch
 
+from moe.tables.lookup import table_paths
 from moe.tables.server_names import VLLM
 from moe.tiles.ranking import families
+from tests.tuner.bench.conftest import saved
 from tuner import bench
 from tuner.bench.contenders import vllm
-from tuner.bench.contenders.base import Contender, NotApplicableError, Problem
+from tuner.bench.contenders.base import Contender, Problem
 from tuner.bench.contenders.ours import MOE
-from tuner.bench.grids import TOKENS, cases
+from tuner.bench.grids import TOKENS, cases, heats
 from tuner.bench.measures import MEASURES
-from tuner.bench.results import Results
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
+from tuner.servers.backends.common import NotApplicableError
 from tuner.targets.base import Cell, Result
 from tuner.targets.moe import MoeTarget, TileSet
-
-
-def saved(job, measure="time"):
-    (path,) = (job.out / "bench").glob(f"*_{measure}_*.json")
-    return Results.read(path)
 
 
 def scaled(factor, problem):
@@ -76,7 +73,8 @@ def test_a_peer_that_is_wrong_broken_or_absent_costs_only_itself(make_job, monke
     assert row.readings["vllm_tuned"].entry == "times 1"
     assert "relative error is 1," in row.failed["vllm"]
     assert row.failed["deep_gemm"] == "RuntimeError: no nvcc"
-    assert row.skipped == {"grouped_mm": "bf16 only"}
+    assert row.skipped["grouped_mm"] == "bf16 only"
+    assert row.skipped.keys() >= {"flashinfer", "humming", "marlin", "cutlass", "sonic"}
 
 
 def test_a_peers_best_entry_counts(make_job, monkeypatch):
@@ -164,6 +162,22 @@ def test_the_reference_grid_has_known_vllm_tiles_for_every_cell():
         assert all(vllm.tuned_choices(Problem(case, workload.batch(t))) for t in TOKENS)
 
 
+def test_the_grids_of_the_packed_formats():
+    def grid(name):
+        return cases(compose_job(["mode=bench", "hw=h100", f"bench.grid={name}"]))
+
+    weight_only = grid("weight_only")
+    assert sum(len(case.tokens) for case in weight_only) == 49
+    assert {(case.job.format, case.job.activation) for case in weight_only} == {
+        (format, "swiglu") for format in ("int8", "int4", "mxfp4")
+    }
+    for name, formats, count in (("bf12", ["bf16", "bf12"], 4), ("fp4", ["mxfp4", "nvfp4"], 3)):
+        assert [[case.job.format for case in heat] for heat in heats(grid(name))] == [
+            formats
+        ] * count
+    assert not any(table_paths(case.job.shape, case.job.gpu) for case in grid("models"))
+
+
 def test_the_other_grids(make_job):
     formats = cases(make_job("bench.grid=formats", "batch_sizes=[8,64]"))
     assert {"bf16", "fp8", "int4"} < {case.job.format for case in formats}
@@ -199,6 +213,8 @@ def test_tuned_vllm_files_join_the_race(make_job, tmp_path):
         ("bench.measure=speed", "bench.measure=speed"),
         ("bench.shapes=glm", "bench.shapes=glm: choose from custom_bf16"),
         ("bench.vllm_trials=-1", "bench.vllm_trials=-1"),
+        ("bench.lora_rank=0", "bench.lora_rank=0"),
+        ("bench.measure=frozen ep=2", "fits no shape"),
         ("bench.vllm_folder=absent", "bench.vllm_folder=absent is no folder"),
         ("bench.measure=training dtype=fp8", "fits no shape"),
     ],

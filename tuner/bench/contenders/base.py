@@ -1,6 +1,6 @@
 """What a contender is, and the problem that it is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,18 +8,31 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe.kernels import passes
 from tuner.bench.grids import Case
 from tuner.config.job import Job
+from tuner.servers.backends.common import Entries
 from tuner.timing import Run
 from tuner.workload.batches import Batch, Call
 from tuner.workload.gradients import output_gradient
 
-Entries = dict[str, Run]  # a contender's ways of doing the work, by label; its best one counts
+
+def leaf(tensor: Tensor) -> Tensor:
+    """A leaf of autograd that shares the tensor's memory."""
+    return tensor.detach().requires_grad_()
 
 
-class NotApplicableError(Exception):
-    """A contender is not installed, or has no path for the work."""
+@dataclass(frozen=True)
+class Step:
+    """A forward pass whose leaves are not those of `Problem.trainable`."""
+
+    forward: Run
+    # Of the call that was just made: x, the top-k weights, then what is trained.
+    leaves: Callable[[int], Sequence[Tensor]]
+    # Their gradients in the problem's own layout. Only the check calls it.
+    restore: Callable[..., Sequence[Tensor]] = lambda *gradients: gradients
+
+    def __call__(self, index: int) -> Tensor:
+        return self.forward(index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,32 +46,50 @@ class Problem:
     def job(self) -> Job:
         return self.case.job
 
-    @property
+    @cached_property
     def grad_out(self) -> Tensor:
         return output_gradient(self.batch)
 
     @cached_property
-    def trainable(self) -> list[Call]:
-        """The calls, on leaves of autograd that share their memory."""
-
-        def leaf(tensor: Tensor) -> Tensor:
-            return tensor.detach().requires_grad_()
+    def frozen(self) -> list[Call]:
+        """The calls, with the tokens and the top-k weights as leaves."""
 
         def on_leaves(call: Call) -> Call:
-            x, routing, experts, gate_up, down = call
-            assert isinstance(gate_up, Tensor) and isinstance(down, Tensor)  # Only these train.
-            routing = routing._replace(topk_weights=leaf(routing.topk_weights))
-            return Call(leaf(x), routing, experts, leaf(gate_up), leaf(down))
+            routing = call.routing._replace(topk_weights=leaf(call.routing.topk_weights))
+            return call._replace(x=leaf(call.x), routing=routing)
 
         return [on_leaves(call) for call in self.batch.calls]
 
-    def gradients(self, index: int, out: Tensor) -> passes.Gradients:
-        x, routing, _, *weights = self.trainable[index]
-        leaves = x, routing.topk_weights, *weights
-        return passes.Gradients(*torch.autograd.grad(out, leaves, self.grad_out))  # type: ignore[arg-type]
+    @cached_property
+    def trainable(self) -> list[Call]:
+        """The same, with the weights as leaves too."""
+
+        def on_leaves(call: Call) -> Call:
+            assert isinstance(call.gate_up, Tensor) and isinstance(
+                call.down, Tensor
+            )  # These train.
+            return call._replace(gate_up=leaf(call.gate_up), down=leaf(call.down))
+
+        return [on_leaves(call) for call in self.frozen]
+
+    def step(self, run: Run, index: int) -> tuple[Tensor, Sequence[Tensor]]:
+        """Forward and backward: the output, and the gradients of the leaves."""
+        out = run(index)
+        leaves = run.leaves(index) if isinstance(run, Step) else leaves_of(self.trainable[index])
+        # A longer batch takes any values for its gradient.
+        grad_out = self.grad_out if len(out) == self.batch.tokens else out.detach()
+        return out, torch.autograd.grad(out, leaves, grad_out)
+
+
+def leaves_of(call: Call) -> list[Tensor]:
+    tensors = call.x, call.routing.topk_weights, call.gate_up, call.down
+    return [tensor for tensor in tensors if isinstance(tensor, Tensor) and tensor.requires_grad]
 
 
 class Contender(NamedTuple):
-    entries: Callable[[Problem], Entries]
+    entries: Callable[[Problem], Entries]  # its ways of doing the work; the best one counts
     # Makes the entries' Triton launches on a meta problem, so that they can compile side by side.
     dry_run: Callable[[Problem], object] | None = None
+    # For one that is first run in another process, to compile there and to crash there if it must.
+    # It raises NotApplicableError where that would be in vain, and loads nothing.
+    check: Callable[[Job], object] | None = None

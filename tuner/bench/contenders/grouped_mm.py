@@ -8,7 +8,9 @@ from torch import Tensor
 
 from moe.activations import Activation
 from moe.reference import activate
-from tuner.bench.contenders.base import Contender, Entries, NotApplicableError, Problem
+from tuner.bench.contenders.base import Contender, Entries, Problem
+from tuner.config.job import Job
+from tuner.servers.backends.common import NotApplicableError
 from tuner.workload.batches import Call
 
 
@@ -52,14 +54,19 @@ def _experts(
     return (rows * topk_weights.to(x.dtype)[:, :, None]).sum(1)
 
 
+def _check(job: Job) -> None:
+    shape = job.shape
+    if shape.format != "bf16" or shape.hidden_size % 8 or shape.intermediate_size % 8:
+        raise NotApplicableError("it takes bf16, with H and I in multiples of 8")
+    if job.device != "cpu" and job.gpu.capability // 10 not in (9, 10):
+        raise NotApplicableError(f"it has no kernel of its own on {job.gpu.arch}")
+
+
 def _entries(
     problem: Problem, calls: Sequence[Call], compiled: bool, gathers: bool = False
 ) -> Entries:
-    shape, gpu = problem.batch.shape, problem.job.gpu
-    if shape.format != "bf16" or shape.hidden_size % 8 or shape.intermediate_size % 8:
-        raise NotApplicableError("it takes bf16, with H and I in multiples of 8")
-    if calls[0].x.is_cuda and gpu.capability // 10 not in (9, 10):
-        raise NotApplicableError(f"it has no kernel of its own on {gpu.arch}")
+    _check(problem.job)
+    shape = problem.batch.shape
     function: Any = _experts
     if compiled:
         function = torch.compile(_experts, fullgraph=True, dynamic=False)
@@ -73,8 +80,9 @@ def _entries(
 
 
 EAGER = Contender(lambda problem: _entries(problem, problem.batch.calls, compiled=False))
-COMPILED = Contender(lambda problem: _entries(problem, problem.batch.calls, compiled=True))
-TRAINING = Contender(lambda problem: _entries(problem, problem.trainable, compiled=True))
+COMPILED = Contender(lambda problem: _entries(problem, problem.batch.calls, True), check=_check)
+TRAINING = Contender(lambda problem: _entries(problem, problem.trainable, True), check=_check)
+TRAINING_EAGER = Contender(lambda problem: _entries(problem, problem.trainable, compiled=False))
 TRAINING_GATHER = Contender(
-    lambda problem: _entries(problem, problem.trainable, True, gathers=True)
+    lambda problem: _entries(problem, problem.trainable, True, gathers=True), check=_check
 )

@@ -18,8 +18,9 @@ from moe.nn.router import Router
 from moe.ops.route import wide_logits
 from moe.reference import plain_route
 from tuner.bench.contenders import vllm
-from tuner.bench.contenders.base import Entries, NotApplicableError, Problem
+from tuner.bench.contenders.base import Entries, Problem
 from tuner.bench.contenders.ours import MOE
+from tuner.servers.backends.common import NotApplicableError, vllm_module
 from tuner.timing import Run
 
 TopK = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # (x, logits) -> weights, ids, ...
@@ -73,7 +74,7 @@ def _top_k_kernels(router: Router) -> dict[str, TopK]:
     common = {"topk": top_k, "renormalize": renormalize, "scoring_func": scoring}
 
     def kernel(source: str, name: str, **options: Any) -> dict[str, TopK]:
-        function = getattr(vllm.module(f"router.{source}_router", name), name)
+        function = getattr(vllm_module(f"fused_moe.router.{source}_router", name), name)
         return {name: partial(function, **common, **options)}
 
     if bias is None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from moe.runtime.compile import autotuned_kernels, every_configuration
-from tuner.bench.contenders.base import Contender, Entries, NotApplicableError, Problem
+from tuner.bench.contenders.base import Contender, Entries, Problem
+from tuner.servers.backends.common import NotApplicableError
 
 
 @cache
@@ -46,7 +47,7 @@ def _dry_run(problem: Problem) -> None:
         every_configuration(),
         patch.object(torch.Tensor, "item", lambda _: 1),  # It reads back how many tiles there are.
     ):
-        problem.gradients(0, run(0))
+        problem.step(run, 0)
 
 
 LIGER = Contender(_entries, _dry_run)

@@ -1,0 +1,131 @@
+"""Runs the contenders that compile as they go, side by side in other processes, before any timing.
+
+That fills their caches on disk. One that crashes, hangs or leaves the GPU unusable there is kept
+out of the process that measures.
+"""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from moe.formats.registry import get_format
+from tuner.bench.cell import Crashes, conditions, enter
+from tuner.bench.contenders.base import Problem
+from tuner.bench.grids import Case
+from tuner.bench.measures import MEASURES
+from tuner.bench.results import Row
+from tuner.errors import TunerError
+from tuner.servers.backends.common import NotApplicableError
+from tuner.workers.processes import Queue, Worker, WorkerError
+from tuner.workload.batches import Workload
+
+_PRELOAD = "tuner.workers.preload"
+_MOST_WORKERS = 16
+_PATIENCE = 10  # times `timeout_s`: a peer's tuner compiles dozens of kernels in its first call
+_CONTEXT_BYTES = 2**30
+
+_workloads: dict[str, Workload] = {}  # A worker keeps the last.
+
+
+class Trial(NamedTuple):
+    case: Case
+    measure: str
+    tokens: int
+    who: str
+
+
+def trials(cases: Iterable[Case]) -> Iterator[Trial]:
+    for case in cases:
+        for name in case.job.bench.measures:
+            for who, contender in MEASURES[name].entrants(case.job).items():
+                with suppress(NotApplicableError):
+                    if contender.check:
+                        contender.check(case.job)
+                        yield from (Trial(case, name, t, who) for t in MEASURES[name].tokens(case))
+
+
+def worker_count(chosen: Sequence[Trial]) -> int:
+    """As many as there are cores, and as fit in the GPU's free memory."""
+    fit = torch.cuda.mem_get_info()[0] // max(map(_bytes, chosen))
+    return max(1, min(len(chosen), fit, len(os.sched_getaffinity(0)), _MOST_WORKERS))
+
+
+def warm(
+    chosen: Sequence[Trial],
+    workers: int,
+    log: Path,
+    tell: Callable[[Trial, Row], object] = lambda *_: None,
+) -> Crashes:
+    """`tell` is given each trial that ends, with a row that says whether its output was right."""
+    crashes: dict[tuple[str, str, str], str] = {}
+    pool, groups = [Worker(log, _PRELOAD) for _ in range(workers)], []
+
+    async def attempt(queue: Queue, trial: Trial) -> None:
+        key, timeout_s = (trial.case.name, trial.measure, trial.who), trial.case.job.timeout_s
+        async with queue.borrow(0) as worker:
+            if key in crashes:
+                return
+            try:
+                if not worker.alive:
+                    groups.append(await worker.call(_lead_group, timeout_s=None))
+                tell(trial, await worker.call(_run, trial, timeout_s=_PATIENCE * timeout_s))
+            except (WorkerError, TunerError) as error:
+                worker.stop()
+                crashes[key] = f"in a trial run at T={trial.tokens}: {error}"
+
+    async def attempt_all() -> None:
+        queue = Queue(pool)
+        await asyncio.gather(*(attempt(queue, trial) for trial in chosen))
+
+    try:
+        asyncio.run(attempt_all())
+    finally:
+        for worker in pool:
+            worker.stop()
+        for group in groups:
+            with suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
+    return crashes
+
+
+def _bytes(trial: Trial) -> int:
+    """Roughly: the weights in two layouts, and three buffers of rows."""
+    shape = trial.case.job.shape
+    weights = shape.num_experts * shape.hidden_size * shape.intermediate_size * (2 + shape.gated)
+    bits = 64 if MEASURES[trial.measure].trains else get_format(shape.format).bits
+    row = 2 * max(shape.hidden_size, 2 * shape.intermediate_size)
+    return _CONTEXT_BYTES + weights * bits // 4 + 3 * trial.tokens * shape.top_k * row
+
+
+# The rest runs in the workers.
+
+
+def _lead_group() -> int:
+    """Let the peers start their own compilers, in a process group that can be ended as one."""
+    multiprocessing.current_process().daemon = False
+    os.setpgid(0, 0)
+    return os.getpid()
+
+
+def _run(trial: Trial) -> Row:
+    job, measure = trial.case.job, MEASURES[trial.measure]
+    with conditions(job), torch.set_grad_enabled(measure.trains):
+        row = Row(trial.case.name, {}, trial.tokens)
+        try:
+            if trial.case.name not in _workloads:
+                _workloads.clear()
+                _workloads[trial.case.name] = job.workload()
+            problem = Problem(trial.case, _workloads[trial.case.name].batch(trial.tokens))
+        except torch.OutOfMemoryError:  # The other workers hold it, which is not the peer's fault.
+            row.skipped[trial.who] = "the GPU's memory was full"
+            return row
+        enter(problem, measure, trial.who, row)
+        torch.cuda.empty_cache()
+    return row
