@@ -14,10 +14,13 @@ from moe.formats.packing import pack_nibbles, unpack_nibbles
 LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # Codes 8 to 15 are their negatives.
 
 
-def encode(scaled: Tensor) -> Tensor:
-    """The nearest codes, packed."""
+def encode(scaled: Tensor, ties_to_even: bool = False) -> Tensor:
+    """The nearest codes, packed. Ties otherwise go towards zero."""
     levels = scaled.new_tensor(LEVELS)
-    codes = torch.bucketize(scaled.abs().contiguous(), (levels[1:] + levels[:-1]) / 2)
+    middles = (levels[1:] + levels[:-1]) / 2
+    if ties_to_even:  # A value on an edge goes below it, so lower the edges above odd codes.
+        middles[1::2] = middles[1::2].nextafter(levels[:1])
+    codes = torch.bucketize(scaled.abs().contiguous(), middles)
     return pack_nibbles(codes + 8 * (scaled < 0))
 
 

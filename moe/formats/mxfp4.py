@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moe.formats import e2m1
 from moe.formats.base import Format, Scaling, spread
-from moe.formats.device.bits import place_bits
+from moe.formats.device.bits import place_floats
 from moe.formats.device.operands import (
     Block,
     Matrix,
@@ -68,7 +68,7 @@ def _step(
         acc = microscaled_step(acc, a, w, block, k, TILE)
     elif a.data.dtype.element_ty == tl.bfloat16 and TILE.block_k >= 8 * TILE.block_m:
         rows, present = weight_rows(w, block.column, TILE)
-        codes = place_bits(load_weights(w, block, k, TILE), 4, 6, 0x81C0, 0, tl.bfloat16, w.ptx)
+        codes = place_floats(load_weights(w, block, k, TILE), 4, 1, tl.bfloat16, w.ptx)
         stored = load_groups(w.scales, w, block.expert, rows, present, k, TILE)
         exponents = tl.minimum(stored.to(tl.int32) + 63, 255)
         scales = (exponents << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)

@@ -110,6 +110,20 @@ def paired(
 
 
 @triton.jit
+def place_floats(
+    stored: tl.tensor,
+    BITS: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """Small floats under DTYPE's exponent bias, which makes them tiny multiples of their values."""
+    SHIFT: tl.constexpr = DTYPE.fp_mantissa_width - MANTISSA
+    MASK: tl.constexpr = 0x8000 | ((1 << (BITS - 1)) - 1) << SHIFT
+    return place_bits(stored, BITS, SHIFT, MASK, 0, DTYPE, PTX)
+
+
+@triton.jit
 def widen_floats(
     stored: tl.tensor,
     BITS: tl.constexpr,
@@ -122,7 +136,5 @@ def widen_floats(
 
     The codes for NaN come out as numbers.
     """
-    SHIFT: tl.constexpr = DTYPE.fp_mantissa_width - MANTISSA
-    MASK: tl.constexpr = 0x8000 | ((1 << (BITS - 1)) - 1) << SHIFT
     correction = constant(2.0 ** (DTYPE.exponent_bias - BIAS), DTYPE)
-    return paired(place_bits(stored, BITS, SHIFT, MASK, 0, DTYPE, PTX), "mul", correction, PTX)
+    return paired(place_floats(stored, BITS, MANTISSA, DTYPE, PTX), "mul", correction, PTX)

@@ -2,7 +2,8 @@
 
 A format supplies these device functions:
 
-    load(w, expert, rows, present, k, TILE) -> unscaled values [len(rows), TILE.block_k]
+    load(w, expert, rows, present, k, TILE) -> unscaled values [len(rows), TILE.block_k]; but
+        see `scaled.are_e4m3`
     step(acc, a, w, block, k, TILE) -> acc plus the product over depth k .. k + TILE.block_k
     widen(stored, zeros, w, DTYPE) -> a quantised format's unscaled values, exact in a 16-bit DTYPE
 

@@ -3,6 +3,8 @@
 A scale that covers a whole row is left out of the main loop, and `scale_outputs` applies it after.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -22,6 +24,18 @@ from moe.formats.device.operands import (
     scale_value,
     weight_rows,
 )
+
+E4M3_SHORTFALL = tl.constexpr(2.0**7)
+
+
+@triton.constexpr_function
+def are_e4m3(scales: Any) -> bool:
+    """Whether a `Matrix`'s scales, on the host or the device, are e4m3.
+
+    Then `load` and `step` both apply them, and give weights too small by `E4M3_SHORTFALL`.
+    """
+    dtype = None if scales is None else getattr(scales.dtype, "element_ty", scales.dtype)
+    return str(dtype) in ("int8", "torch.int8")
 
 
 @triton.jit
@@ -121,7 +135,7 @@ def widening_step(
         stored_scales = load_groups(w.scales, w, block.expert, rows, present, k, TILE)
         scales = scale_value(stored_scales)
         # fp16 would lose the digits of a small scale that is stored with a wider exponent.
-        if tl.bfloat16 == DTYPE or stored_scales.dtype == DTYPE or stored_scales.dtype.is_int():
+        if tl.bfloat16 == DTYPE or stored_scales.dtype == DTYPE or stored_scales.dtype == tl.uint8:
             scales = scales.to(DTYPE)
         acc = product(activations, scale_groups(weights, scales, w), acc, TILE)
     return acc
@@ -154,6 +168,8 @@ def scale_outputs(
         acc *= per_column(load_scales(w, block.expert, rows, 0, present), TILE)
         if a.scales is not None:
             acc *= per_row(tl.load(a.scales + block.sources, block.present, 0.0), TILE)
+    if are_e4m3(w.scales):
+        acc *= E4M3_SHORTFALL
     if w.global_scales is not None:
         rows, present = weight_rows(w, block.column, TILE)
         acc *= per_column(load_global_scales(w, block.expert, rows, present), TILE)

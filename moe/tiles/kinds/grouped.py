@@ -42,8 +42,8 @@ class Grouped(KernelKind):
         """Whether widened weights may pass through shared memory."""
         if FORMATS[shape.format].packing is None:
             return not tile.swap
-        warp_groups = tile.block_m >= 16 and tile.block_n >= 64 and tile.num_warps >= 4
-        return not (tile.swap and warp_groups and gpu.capability == 90)
+        whole = shape.hidden_size % 64 == shape.intermediate_size % 64 == 0
+        return not (tile.swap and whole) or gpu.is_amd or gpu.has_tensor_memory
 
     def tiling(self, name: str, tile: Tile, shape: Shape, tokens: int) -> Tiling:
         if name in WEIGHT_GRADIENTS:  # block_m always cuts the hidden size.
