@@ -21,7 +21,7 @@ from moe.formats.device.operands import (
     product,
     weight_rows,
 )
-from moe.formats.device.scaled import E4M3_SHORTFALL, load_groups, load_widened, scale_groups
+from moe.formats.device.scaled import E4M3_SHORTFALL, load_groups, scale_groups
 from moe.formats.fp8 import LARGEST
 from moe.formats.packing import groups_up_to, magnitudes
 
@@ -92,7 +92,7 @@ NVFP4 = Format(
     "nvfp4",
     4,
     (torch.uint8,),
-    load_widened,
+    _load,
     _step,
     widen=e2m1.widen,
     pairs=e2m1.PAIRS,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moe.activations import Activation
 from moe.formats.device.operands import Matrix, load_global_scales, load_scales, weight_rows
+from moe.formats.device.scaled import E4M3_SHORTFALL, are_e4m3
 from moe.formats.registry import FORMATS
 from moe.kernels.grouped import add_bias
 from moe.kernels.overlap import await_inputs
@@ -87,13 +88,15 @@ def _partial_sums(
         weights = w.load(w, first, stacked, present, k, TILE)
         products = _as_fp32(weights, w) * values.to(tl.float32)
         sums = tl.sum(products.reshape(rows.shape[0], CHUNKS, CHUNK), 2)
-        if w.block_depth > 0:
+        if w.block_depth > 0 and not are_e4m3(w.scales):
             starts = k + tl.arange(0, CHUNKS)[None, :] * CHUNK
             mask = present[:, None] & (starts < w.depth)
             sums *= load_scales(w, experts, rows[:, None], starts, mask)
         total += sums
     if w.scales is not None and w.block_depth == 0:
         total *= load_scales(w, experts, rows[:, None], 0, present[:, None])
+    if are_e4m3(w.scales):
+        total *= E4M3_SHORTFALL
     if w.global_scales is not None:
         total *= load_global_scales(w, experts, rows[:, None], present[:, None])
     return total
@@ -233,5 +236,6 @@ def project_down(
 
 def _sizes(w: Matrix, context: PassContext, tile: Tile) -> tuple[object, ...]:
     chunk = FORMATS[context.shape.format].chunk
-    chunk = min(chunk, w.block_depth.value or chunk, tile.block_k)
+    group = 0 if are_e4m3(w.scales) else w.block_depth.value
+    chunk = min(chunk, group or chunk, tile.block_k)
     return size(context.shape.num_experts), context.shape.top_k, chunk, constants(tile)
