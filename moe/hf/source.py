@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,7 @@ class Source:
     @classmethod
     def of(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Source":
         """A file stands for the folder that holds it."""
-        path = Path(name).expanduser()
+        path = _expand(name)
         if path.is_file():
             return cls(str(path.parent), revision)
         return cls(str(path) if path.is_dir() else os.fspath(name), revision)
@@ -67,8 +68,10 @@ class Source:
 def load_config(config: Any) -> dict[str, Any]:
     """The fields of a dict, a config object, a config.json, its folder or a hub id."""
     if isinstance(config, str | os.PathLike):
-        path = Path(config).expanduser()
-        return read_model_json(path) if path.is_file() else Source.of(config).config()
+        path = _expand(config)
+        if path.is_file() and not path.name.endswith((".safetensors", ".index.json")):
+            return read_model_json(path)
+        return Source.of(config).config()
     if isinstance(config, Mapping):
         return dict(config)
     if hasattr(config, "to_dict"):
@@ -81,6 +84,18 @@ def load_config(config: Any) -> dict[str, Any]:
 def read_model_json(path: Path) -> dict[str, Any]:
     """A repeated key is accepted, since transformers loads such files."""
     return read_json(path, "fix it or fetch it again", allow_repeats=True)
+
+
+def _expand(name: Any) -> Path:
+    try:
+        path = Path(name).expanduser()
+        path.exists()
+    except (OSError, RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"{reprlib.repr(name)} is no path ({getattr(error, 'strerror', error)}): pass a "
+            "model's folder, or a hub id"
+        ) from None
+    return path
 
 
 def require(package: str, purpose: str) -> ModuleType:

@@ -67,7 +67,8 @@ def awq(rows, depth, group):
 
 def gptq(rows, depth, group, symmetric, offset=1):
     codes, scales, zeros, matrix = _int4(rows, depth, group, symmetric, torch.float16)
-    tensors = {"qweight": pack(codes.T, 0), "qzeros": pack((zeros.T - offset) % 16, 1)}
+    # GPTQModel's first layout subtracts from whole words.
+    tensors = {"qweight": pack(codes.T, 0), "qzeros": pack(zeros.T, 1) - offset * 0x11111111}
     order = torch.arange(depth, dtype=torch.int32) // (group or depth)
     return tensors | {"scales": scales.T, "g_idx": order, "bias": torch.zeros(rows).half()}, matrix
 
@@ -80,6 +81,32 @@ def mxfp4(rows, depth):
     blocks = (codes[:, ::2] + 16 * codes[:, 1::2]).view(rows, -1, 16)
     matrix = torch.cat([E2M1, -E2M1])[codes] * _spread(2.0 ** (exponents - 127), rows, depth, 1, 32)
     return {"blocks": blocks.byte(), "scales": exponents.byte()}, matrix
+
+
+def fp4(rows, depth, names=("weight", "scale"), dtypes=(torch.int8, torch.float8_e8m0fnu)):
+    """MXFP4 in rows, by default as DeepSeek-V4 has it."""
+    parts, matrix = mxfp4(rows, depth)
+    tensors = parts["blocks"].flatten(1).view(dtypes[0]), parts["scales"].view(dtypes[1])
+    return dict(zip(names, tensors, strict=True)), matrix
+
+
+def fp8_exponents(rows, depth, block, name="weight_scale_inv"):
+    values = (4 * torch.randn(rows, depth)).to(torch.float8_e4m3fn)
+    exponents = torch.randint(119, 123, (-(-rows // block[0]), -(-depth // block[1])))
+    spread = _spread(2.0 ** (exponents - 127), rows, depth, *block)
+    return {"weight": values, name: exponents.byte()}, values.float() * spread
+
+
+def nvfp4(rows, depth, divides=False):
+    codes, overall = torch.randint(16, (rows, depth)), 2.0 ** -torch.randint(10, 15, ())
+    scales = (8 + 100 * torch.rand(rows, depth // 16)).to(torch.float8_e4m3fn)
+    matrix = torch.cat([E2M1, -E2M1])[codes] * _spread(scales, rows, depth, 1, 16) * overall
+    values, one = (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), torch.ones(1)
+    tensors = {"weight": values, "weight_scale_2": overall, "input_scale": one[0]}
+    if divides:
+        tensors = {"weight_packed": values, "weight_global_scale": one / overall}
+        tensors["input_global_scale"] = one
+    return tensors | {"weight_scale": scales}, matrix
 
 
 def compressed(kind, bits, strategy, inputs=None, format="pack-quantized", **weights):
@@ -112,6 +139,37 @@ SCHEMES = {
         "fp8_channel",
         _compressed_fp8("channel"),
         partial(fp8, block=(1, 0), dtype=torch.bfloat16),
+    ),
+    "fp8 blocks with exponents": (
+        "fp8",
+        {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]},
+        partial(fp8_exponents, block=(128, 128)),
+    ),
+    "mxfp8": (
+        "mxfp8",
+        {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+        partial(fp8_exponents, block=(1, 32)),
+    ),
+    "modelopt mxfp8": (
+        "mxfp8",
+        {"quant_method": "modelopt", "quant_algo": "MXFP8"},
+        partial(fp8_exponents, block=(1, 32), name="weight_scale"),
+    ),
+    "modelopt nvfp4": ("nvfp4", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, nvfp4),
+    "compressed nvfp4": (
+        "nvfp4",
+        compressed("float", 4, "tensor_group", format="nvfp4-pack-quantized", group_size=16),
+        partial(nvfp4, divides=True),
+    ),
+    "compressed mxfp4": (
+        "mxfp4",
+        compressed("float", 4, "group", format="mxfp4-pack-quantized", group_size=32),
+        partial(fp4, names=("weight_packed", "weight_scale"), dtypes=(torch.uint8,) * 2),
+    ),
+    "deepseek fp4": (
+        "mxfp4",
+        {"quant_method": "fp8", "weight_block_size": [128, 128], "expert_dtype": "fp4"},
+        fp4,
     ),
     "fbgemm": ("fp8_channel", {"quant_method": "fbgemm_fp8"}, partial(fp8, block=(1, 0))),
     "fp8 dynamic": ("fp8_tensor", {"quant_method": "fp8"}, partial(fp8, block=(0, 0))),

@@ -4,16 +4,19 @@ Nothing is requantised. Tensors that already have the layout in memory are only 
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
+from moe.formats.mxfp4 import exponent_scales
 from moe.formats.packing import pack_nibbles, unpack_nibbles
 from moe.formats.weight import QuantizedWeight
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_FP4 = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight columns sits in its int32
 
 
@@ -41,12 +44,25 @@ class MatrixTensors:
             )
         return tensor.reshape(shape)
 
+    def parts(self, scale: str) -> int:
+        """2 if gate and up, in one matrix, each have their own overall `scale`; else 1."""
+        return 2 if scale in self.tensors and self.tensors[scale].numel() == 2 else 1
+
     def groups(self, size: int) -> int:
         return -(-self.depth // (size or self.depth))
 
 
 class Decoder(Protocol):
+    format: ClassVar[str]
+
     def __call__(self, stored: MatrixTensors) -> QuantizedWeight: ...
+
+
+def float_scales(scales: Tensor) -> Tensor:
+    """As fp32. A scale of one byte is an exponent, whichever type holds it."""
+    if scales.dtype in _EXPONENTS:
+        return exponent_scales(scales.view(torch.uint8))
+    return scales if scales.dtype == torch.float32 else scales.float()
 
 
 def plain(stored: MatrixTensors) -> Tensor:
@@ -55,30 +71,33 @@ def plain(stored: MatrixTensors) -> Tensor:
 
 @dataclass(frozen=True)
 class Fp8Blocks:
+    format: ClassVar[str] = "fp8"
     rows: int
     depth: int
 
     def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
-        return _fp8(stored, "fp8", -(-stored.rows // self.rows), stored.groups(self.depth))
+        return _fp8(stored, self.format, -(-stored.rows // self.rows), stored.groups(self.depth))
 
 
 class Fp8Channel:
+    format: ClassVar[str] = "fp8_channel"
+
     def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
-        return _fp8(stored, "fp8_channel", stored.rows, 1)
+        return _fp8(stored, self.format, stored.rows, 1)
 
 
 @dataclass(frozen=True)
 class Fp8Tensor:
+    format: ClassVar[str] = "fp8_tensor"
     static: bool  # The loader then sets one input scale for all experts.
 
     def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
-        scales = stored.tensors.get("weight_scale")
-        halves = scales is not None and scales.numel() == 2  # gate and up, in one matrix
-        return _fp8(stored, "fp8_tensor", 2 if halves else 1, 1)
+        return _fp8(stored, self.format, stored.parts("weight_scale"), 1)
 
 
 @dataclass(frozen=True)
 class Int8:
+    format: ClassVar[str] = "int8"
     group: int
 
     def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
@@ -95,6 +114,7 @@ class Int8:
 class PackedInt4:
     """compressed-tensors: eight codes to an int32 along the depth, lowest nibble first."""
 
+    format: ClassVar[str] = "int4"
     group: int
     symmetric: bool
 
@@ -114,6 +134,7 @@ class PackedInt4:
 class Awq:
     """[depth, rows], eight codes to an int32 along the rows, in a shuffled order."""
 
+    format: ClassVar[str] = "int4"
     group: int
 
     def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
@@ -129,28 +150,67 @@ class Awq:
 class Gptq:
     """[depth, rows], eight codes to an int32 along the depth; zero points along the rows."""
 
+    format: ClassVar[str] = "int4"
     group: int
-    zero_offset: int  # The first layout stores zero points minus one, modulo 16.
+    first_layout: bool
 
     def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
         _check_order(stored, "g_idx", self.group)
         words = stored.take("qweight", (torch.int32,), stored.depth // 8, stored.rows)
         zeros = stored.take("qzeros", (torch.int32,), stored.groups(self.group), stored.rows // 8)
-        return _int4(stored, _bytes(words.T), (_nibbles(zeros).T + self.zero_offset) & 15)
+        if self.first_layout:  # It subtracts from whole words, so a 0 borrows from its neighbour.
+            zeros = zeros + 0x11111111
+        return _int4(stored, _bytes(words.T), _nibbles(zeros).T)
 
 
 class Mxfp4:
+    format: ClassVar[str] = "mxfp4"
+
     def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
         shape = 1, stored.rows, stored.groups(32)
+        if "blocks" not in stored.tensors:
+            return QuantizedWeight(_fp4(stored), _exponents(stored), self.format)
         blocks = stored.take("blocks", (torch.uint8,), *shape, 16)
         values = blocks.flatten(2)[..., : stored.depth // 2]
         return QuantizedWeight(values, stored.take("scales", (torch.uint8,), *shape), "mxfp4")
 
 
+class Mxfp8:
+    format: ClassVar[str] = "mxfp8"
+
+    def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
+        values = stored.take("weight", _FP8[:1], 1, stored.rows, stored.depth)
+        return QuantizedWeight(values, _exponents(stored), self.format)
+
+
+@dataclass(frozen=True)
+class Nvfp4:
+    format: ClassVar[str] = "nvfp4"
+    divides: bool  # compressed-tensors divides by its overall scale; ModelOpt multiplies by its.
+
+    def __call__(self, stored: MatrixTensors) -> QuantizedWeight:
+        values, name = _fp4(stored), "weight_global_scale" if self.divides else "weight_scale_2"
+        scales = stored.take("weight_scale", _FP8[:1], 1, stored.rows, stored.groups(16))
+        overall = stored.take(name, FLOATS, 1, stored.parts(name), 1).float()
+        overall = overall.reciprocal() if self.divides else overall
+        return QuantizedWeight(values, scales, self.format, global_scales=overall)
+
+
+def _fp4(stored: MatrixTensors) -> Tensor:
+    part = "weight_packed" if "weight_packed" in stored.tensors else "weight"
+    stored.tensors.pop("weight_shape", None)
+    return stored.take(part, _FP4, 1, stored.rows, stored.depth // 2).view(torch.uint8)
+
+
+def _exponents(stored: MatrixTensors) -> Tensor:
+    scales = stored.take("weight_scale", _EXPONENTS, 1, stored.rows, stored.groups(32))
+    return scales.view(torch.uint8)
+
+
 def _fp8(stored: MatrixTensors, format: str, *grid: int) -> QuantizedWeight:
     values = stored.take("weight", _FP8, 1, stored.rows, stored.depth)
-    scales = stored.take("weight_scale", (*FLOATS, torch.float8_e8m0fnu), 1, *grid)
-    return QuantizedWeight(values, scales.float(), format)
+    scales = stored.take("weight_scale", (*FLOATS, *_EXPONENTS), 1, *grid)
+    return QuantizedWeight(values, float_scales(scales), format)
 
 
 def _int4(stored: MatrixTensors, values: Tensor, zeros: Tensor) -> QuantizedWeight:

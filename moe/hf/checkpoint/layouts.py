@@ -7,32 +7,46 @@ from typing import Any
 
 from moe.activations import get_activation
 from moe.hf.checkpoint.tensors import Checkpoint
+from moe.hf.config.families import Family
 
-_ROUTERS = ("gate.weight", "router.weight", "gate.wg.weight", "router.layer.weight")
-_BLOCK = rf"(.*?\blayers\.%d\.(?:mlp|block_sparse_moe|feed_forward|mixer)\.)({'|'.join(_ROUTERS)})"
+_ROUTERS = tuple(
+    f"{name}.weight" for name in ("gate", "router", "gate.wg", "router.layer", "router.gate")
+)
+_BLOCKS = "mlp|block_sparse_moe|feed_forward|mixer|ffn|moe"
+_BLOCK = rf"(.*?\blayers\.%d\.(?:{_BLOCKS})\.)({'|'.join(_ROUTERS)})"
 _SIDE_MODELS = re.compile(r"\b(mtp|talker|visual|vision_\w+)\.")
 _SHARED = ("shared_experts.", "shared_expert.", "shared_mlp.")
+_SHARED_BESIDE = ("shared_mlp.", "share_expert.")  # outside the block, in Granite and Step
 
 # By MoELayer's keyword: its parameter, and that one's names in checkpoints.
 _OPTIONAL = {
     "router_bias": ("router.bias", ("router.bias", "gate.bias")),
     "selection_bias": (
         "router.selection_bias",
-        ("gate.e_score_correction_bias", "e_score_correction_bias", "expert_bias"),
+        (
+            *("gate.e_score_correction_bias", "experts.e_score_correction_bias"),
+            *("e_score_correction_bias", "expert_bias", "gate.expert_bias", "router_bias"),
+        ),
     ),
     "shared_gate": ("shared.gate", ("shared_expert_gate.weight",)),
+    "latent_norm_eps": ("latent.norm", ("routed_expert_norm.weight",)),
+}
+_LATENT = {
+    "latent.down": ("fc1_latent_proj", "routed_expert_down_proj"),
+    "latent.up": ("fc2_latent_proj", "routed_expert_up_proj"),
 }
 # The names of an expert's gate and up matrices, with the rows that each holds, and of its down.
 _NAMINGS = (
     ({"gate_proj": "gate", "up_proj": "up"}, "down_proj"),
     ({"w1": "gate", "w3": "up"}, "w2"),
+    ({"linear_gate": "gate", "up_proj": "up"}, "down_proj"),  # HY-V4, as transformers saves it
     ({"gate_up_proj": "gate up"}, "down_proj"),
     ({"gate_and_up_proj": "up gate"}, "down_proj"),
     ({"input_linear": "gate up"}, "output_linear"),
 )
 _UNGATED_NAMINGS = (({"up_proj": "up"}, "down_proj"),)
 _PART_NAMES = (
-    *("weight", "bias", "weight_scale", "input_scale"),
+    *("weight", "bias", "weight_scale", "input_scale", "weight_scale_2", "weight_global_scale"),
     *("weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),
     *("qweight", "qzeros", "scales", "g_idx", "blocks"),
 )
@@ -41,6 +55,9 @@ _PARTS = {separator + name: name for separator in "._" for name in _PART_NAMES} 
     "": "weight",
     ".weight_scale_inv": "weight_scale",
     "_scale_inv": "weight_scale",
+    ".scale": "weight_scale",
+    "_scale": "weight_scale",
+    ".input_global_scale": "input_scale",
     ".activation_scale": "input_scale",
     "_activation_scale": "input_scale",
 }
@@ -65,6 +82,7 @@ class Layout:
     parameters: Mapping[str, str]  # the tensors that every rank holds whole, by MoELayer's names
     experts: list[Expert]
     shared: Expert | None
+    latent: Mapping[str, StoredMatrix]  # by MoELayer's names
 
 
 def find_block(names: Iterable[str], layer: int) -> str:
@@ -81,22 +99,53 @@ def find_block(names: Iterable[str], layer: int) -> str:
 
 
 def find_layout(
-    checkpoint: Checkpoint, prefix: str, keywords: Mapping[str, Any], overridden: Iterable[str]
+    checkpoint: Checkpoint, prefix: str, keywords: Mapping[str, Any], family: Family
 ) -> Layout:
-    """Account for every tensor of the block, since one left over would be a silent error."""
     names = checkpoint.files
     parameters = {"router.weight": _first(names, prefix, _ROUTERS, "prefix= or layer=")}
     for keyword, (parameter, choices) in _OPTIONAL.items():
-        if keywords[keyword]:
-            parameters[parameter] = _first(names, prefix, choices, f"{keyword}=False")
+        if not keywords.get(keyword) or (keyword == "selection_bias" and family.zero_bias):
+            continue
+        if keyword == "selection_bias":
+            choices += family.selection_bias_names
+        off = None if keyword == "latent_norm_eps" else False
+        parameters[parameter] = _first(names, prefix, choices, f"{keyword}={off}")
     gated, shared = get_activation(keywords["activation"]).gated, None
     if keywords["shared_intermediate_size"]:
-        beside = prefix.rsplit(".", 2)[0] + ".shared_mlp."  # as in Granite
-        places = [*(prefix + name for name in _SHARED), beside]
-        shared = _expert(names, places, gated, "shared_intermediate_size=0")
-    layout = Layout(parameters, _routed(checkpoint, prefix, keywords, gated), shared)
-    _check_nothing_is_left(layout, names, prefix, set(overridden))
-    return layout
+        shared = _expert(names, _shared_places(prefix), gated, "shared_intermediate_size=0")
+    latent = {}
+    for parameter, choices in _LATENT.items() if keywords.get("latent_size") else ():
+        found = [prefix + name for name in choices if _parts(names, prefix + name)]
+        if not found:
+            raise ValueError(f"the checkpoint has no {prefix}{choices[0]}: pass latent_size=0")
+        latent[parameter] = StoredMatrix(found[0], _parts(names, found[0]), ("down",))
+    return Layout(parameters, _routed(checkpoint, prefix, keywords, gated), shared, latent)
+
+
+def check_nothing_is_left(
+    layout: Layout, names: Iterable[str], prefix: str, overridden: Iterable[str]
+) -> None:
+    """Account for every tensor of the block, since one left over would be a silent error."""
+    used = set(layout.parameters.values())
+    for matrices in (*layout.experts, layout.shared or (), layout.latent.values()):
+        used.update(name for matrix in matrices for name in matrix.parts.values())
+    owners = {key: [prefix + name for name in choices] for key, (_, choices) in _OPTIONAL.items()}
+    owners["shared_intermediate_size"] = _shared_places(prefix) + owners["shared_gate"]
+    owners["latent_size"] = [prefix + name for choices in _LATENT.values() for name in choices]
+    places = (prefix, *_shared_places(prefix))
+    for name in sorted(name for name in names if name.startswith(places) and name not in used):
+        keywords = [key for key, starts in owners.items() if name.startswith(tuple(starts))]
+        if set(overridden).isdisjoint(keywords):  # An override may drop a part on purpose.
+            remedy = f"pass {keywords[0]}=" if keywords else "check num_experts= and activation="
+            raise ValueError(
+                f"the checkpoint has {name}, which its config does not account for: {remedy}, "
+                "unless this block does something that MoELayer cannot"
+            )
+
+
+def _shared_places(prefix: str) -> list[str]:
+    parent = prefix.rsplit(".", 2)[0]
+    return [*(prefix + name for name in _SHARED), *(f"{parent}.{name}" for name in _SHARED_BESIDE)]
 
 
 def _routed(
@@ -108,11 +157,14 @@ def _routed(
         return [_expert(names, [f"{prefix}experts.{e}."], gated, remedy) for e in indices]
     stack = _expert(names, [f"{prefix}experts.", prefix], gated, remedy)
     # One matrix may be square, but gate_up and down never both are.
-    hidden, inner = keywords["hidden_size"], keywords["intermediate_size"]
+    hidden = keywords.get("latent_size") or keywords["hidden_size"]
+    inner = keywords["intermediate_size"]
     upright = [(inner * len(matrix.holds), hidden) for matrix in stack[:-1]] + [(hidden, inner)]
-    transposed = all("weight" in matrix.parts for matrix in stack) and any(
-        checkpoint.shape(matrix.parts["weight"])[1:] == shape[::-1] != shape
-        for matrix, shape in zip(stack, upright, strict=True)
+    shapes = [checkpoint.shape(m.parts["weight"])[1:] for m in stack if "weight" in m.parts]
+    transposed = any(
+        shapes == [(depth // packing, rows) for rows, depth in upright]
+        and shapes != [(rows, depth // packing) for rows, depth in upright]
+        for packing in (1, 2)
     )
     return [tuple(replace(m, expert=e, transposed=transposed) for m in stack) for e in indices]
 
@@ -141,21 +193,3 @@ def _first(names: Mapping[str, str], prefix: str, choices: tuple[str, ...], reme
         if prefix + choice in names:
             return prefix + choice
     raise ValueError(f"the checkpoint has no {prefix}{choices[0]}: pass {remedy}")
-
-
-def _check_nothing_is_left(
-    layout: Layout, names: Iterable[str], prefix: str, overridden: set[str]
-) -> None:
-    used = set(layout.parameters.values())
-    for expert in (*layout.experts, layout.shared or ()):
-        used.update(name for matrix in expert for name in matrix.parts.values())
-    owners = {keyword: choices for keyword, (_, choices) in _OPTIONAL.items()}
-    owners["shared_intermediate_size"] = _SHARED + owners["shared_gate"]
-    for name in sorted(name for name in names if name.startswith(prefix) and name not in used):
-        keywords = [k for k, starts in owners.items() if name[len(prefix) :].startswith(starts)]
-        if not overridden.intersection(keywords):  # An override may drop a part on purpose.
-            remedy = f"pass {keywords[0]}=" if keywords else "check num_experts= and activation="
-            raise ValueError(
-                f"the checkpoint has {name}, which its config does not account for: {remedy}, "
-                "unless this block does something that MoELayer cannot"
-            )

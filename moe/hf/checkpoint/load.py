@@ -10,13 +10,14 @@ from torch import Tensor
 
 from moe.formats.weight import QuantizedWeight, Weight
 from moe.hf.checkpoint import decoders
-from moe.hf.checkpoint.layouts import Expert, Layout, find_block, find_layout
-from moe.hf.checkpoint.schemes import choose_decoder, read_quantization
+from moe.hf.checkpoint.layouts import Expert, Layout, check_nothing_is_left, find_block, find_layout
+from moe.hf.checkpoint.rules import Rules, read_quantization
+from moe.hf.checkpoint.schemes import check_method
 from moe.hf.checkpoint.tensors import Checkpoint
 from moe.hf.checkpoint.weights import Reader, stack
 from moe.hf.config.fields import Fields
 from moe.hf.config.keywords import read_config
-from moe.hf.source import Source, read_model_json
+from moe.hf.source import Source
 
 if TYPE_CHECKING:  # The layer imports this module, and passes its own class.
     from moe.nn.layer import MoELayer
@@ -54,34 +55,35 @@ def from_pretrained(
     fields, keywords = Fields(config, layer), read_config(config, layer, **overrides)
     checkpoint = Checkpoint(files)
     prefix = prefix.rstrip(".") + "." if prefix else find_block(checkpoint.files, layer)
-    quantization = _quantization(config, checkpoint)
-    if quantization:  # Refuse before any weight is read.
-        choose_decoder(quantization, f"{prefix}experts.0.down_proj")
-    layout = find_layout(checkpoint, prefix, keywords, overrides)
+    rules = _read_rules(config, checkpoint)
+    try:
+        layout = find_layout(checkpoint, prefix, keywords, fields.family)
+    except ValueError:
+        if rules:  # An unknown quantiser, with names of its own, is then the cause.
+            check_method(rules.method)
+        raise
     dtype = dtype or _stored_dtype(checkpoint, layout, fields)
     built = cls(**keywords, device="meta", dtype=dtype)
-    sizes = built.hidden_size, built.intermediate_size, built.split.tp_rank, built.split.tp_size
+    sizes = built.latent_size or built.hidden_size, built.intermediate_size
+    ranks = built.split.tp_rank, built.split.tp_size
     reader = Reader(
-        checkpoint, quantization, *sizes, fields.family.interleaved, keywords["expert_bias"]
+        checkpoint, rules, *sizes, *ranks, fields.family.interleaved, keywords["expert_bias"]
     )
+    for matrix in layout.experts[0]:  # Refuse a scheme before any weight is read.
+        reader.decoder(matrix)
+    check_nothing_is_left(layout, checkpoint.files, prefix, overrides)
     device = torch.get_default_device() if device is None else torch.device(device)
     state = _read_whole(built, checkpoint, layout, device)
     state |= _read_routed(built, reader, layout.experts, device, dtype)
-    if layout.shared:
-        width = keywords["shared_intermediate_size"]
-        reader = replace(reader, intermediate_size=width, biased=False)
-        state |= _read_shared(reader, layout.shared, device, dtype)
+    state |= _read_dense(reader, layout, keywords, device, dtype)
     built.load_state_dict(built.state_dict(keep_vars=True) | state, assign=True)
     return built.eval()
 
 
-def _quantization(config: Mapping[str, Any], checkpoint: Checkpoint) -> Mapping[str, Any] | None:
-    """ModelOpt may keep its settings in a file of their own."""
-    settings = read_quantization(config)
-    if not settings and any(name.endswith("weight_scale") for name in checkpoint.files):
-        path = checkpoint.source.find("hf_quant_config.json")
-        return {"quant_method": "modelopt", **read_model_json(path)} if path else None
-    return settings
+def _read_rules(config: Mapping[str, Any], checkpoint: Checkpoint) -> Rules | None:
+    scaled = any(name.endswith("scale") for name in checkpoint.files)
+    settings = read_quantization(config, checkpoint.source if scaled else None)
+    return Rules(settings) if settings else None
 
 
 def _stored_dtype(checkpoint: Checkpoint, layout: Layout, fields: Fields) -> torch.dtype:
@@ -97,6 +99,10 @@ def _read_whole(
     built: "MoELayer", checkpoint: Checkpoint, layout: Layout, device: torch.device
 ) -> dict[str, Tensor]:
     state, empty = {}, built.state_dict(keep_vars=True)
+    if built.router.selection_bias is not None:  # The checkpoint may have none.
+        state["router.selection_bias"] = torch.zeros_like(
+            built.router.selection_bias, device=device
+        )
     for key, name in layout.parameters.items():
         stored = checkpoint.read(name)
         if stored.shape != empty[key].shape or stored.dtype not in decoders.FLOATS:
@@ -140,17 +146,36 @@ def _read_routed(
     return {f"experts.{name}": bias for name, bias in found.items()}
 
 
-def _read_shared(
-    reader: Reader, expert: Expert, device: torch.device, dtype: torch.dtype
+def _read_dense(
+    reader: Reader,
+    layout: Layout,
+    keywords: Mapping[str, Any],
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> dict[str, Tensor]:
-    """The shared experts run as dense matrices, so quantised ones are widened."""
-    found = stack([reader.read(expert)], 1, device, dtype)
-    if len(found) > 2:
-        raise ValueError(
-            f"{expert[-1].name} has a bias, which MoELayer's shared experts lack: pass "
-            "shared_intermediate_size=0 and run them apart"
-        )
-    return {
-        f"shared.{name}": (weight if isinstance(weight, Tensor) else weight.dequantize(dtype))[0]
-        for name, weight in found.items()
-    }
+    """The shared experts and latent projections run as dense matrices, so they are widened."""
+
+    def read(matrices: Expert, bias: str, **sizes: Any) -> dict[str, Tensor]:
+        biased = bool(keywords.get(bias))
+        found = stack([replace(reader, biased=biased, **sizes).read(matrices)], 1, device, dtype)
+        if any((f"{name}_bias" in found) != biased for name in found.keys() & {"gate_up", "down"}):
+            raise ValueError(
+                f"{matrices[-1].name} has {'no' if biased else 'a'} bias, unlike its config: pass "
+                f"{bias}={not biased}"
+            )
+        return {
+            n: (w if isinstance(w, Tensor) else w.dequantize(dtype))[0] for n, w in found.items()
+        }
+
+    state, hidden = {}, keywords["hidden_size"]
+    if layout.shared:
+        width = keywords["shared_intermediate_size"]
+        shared = read(layout.shared, "shared_bias", hidden_size=hidden, intermediate_size=width)
+        state |= {f"shared.{name}": tensor for name, tensor in shared.items()}
+    for key, matrix in layout.latent.items():
+        shape = hidden, keywords["latent_size"]
+        rows, depth = shape if key == "latent.up" else shape[::-1]
+        whole = {"hidden_size": rows, "intermediate_size": depth, "tp_rank": 0, "tp_size": 1}
+        for name, tensor in read((matrix,), "latent_bias", **whole).items():
+            state[key + name.removeprefix("down")] = tensor
+    return state

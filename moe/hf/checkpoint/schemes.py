@@ -1,60 +1,92 @@
-"""A `quantization_config` as a decoder of one matrix's tensors, or a refusal that names it."""
+"""A matrix's quantisation settings as a decoder of its tensors, or a refusal that names them."""
 
-import re
+import os
+import reprlib
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from moe.hf.checkpoint import decoders
 from moe.hf.checkpoint.decoders import Decoder
-from moe.hf.config.fields import text_fields
+from moe.hf.checkpoint.rules import ROUTED, Rules, read_quantization
+from moe.hf.checkpoint.settings import Settings, expect, refuse, section, sections
+from moe.hf.config.fields import Fields
+from moe.hf.source import Source, load_config
 
-_Settings = Mapping[str, Any]
-_MODELOPT_FORMATS = {"FP8": "fp8_tensor", "FP8_PER_CHANNEL_PER_TOKEN": "fp8_channel"}
+_MODELOPT_FP8 = {
+    "FP8": "fp8_tensor",
+    "FP8_PER_CHANNEL_PER_TOKEN": "fp8_channel",
+    "FP8_PB_WO": "fp8",
+}
+_USUAL_EXPERTS = (
+    "mlp.experts.0.down_proj",
+    "mixer.experts.0.down_proj",
+    "block_sparse_moe.experts.0.w2",
+)
+_COMPRESSED_FORMATS = (
+    *("float-quantized", "naive-quantized", "int-quantized", "pack-quantized", "mixed-precision"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
+_BOOLS = (True, False)
+_MX_BLOCKS = ([1, 32], (1, 32))
 
 
-def read_quantization(config: _Settings) -> _Settings | None:
-    """The quantisation settings in a model's config, if it has any."""
-    fields = text_fields(config)
-    settings = fields.get("quantization_config") or fields.get("compression_config")
-    if settings and "expert_dtype" in fields:
-        return {**settings, "expert_dtype": fields["expert_dtype"]}
-    return settings or None
+def choose_decoder(rules: Rules, module: str, packed: bool = True) -> Decoder | None:
+    """The decoder for the matrix named `module`; None if it is left unquantised.
+
+    `packed` says that its tensors are quantised, which outweighs any list of exceptions.
+    """
+    settings = rules.of(module, packed)
+    if not packed and (settings is None or rules.leaves_out(module)):
+        return None
+    if settings is None:
+        refuse(f"{rules.method} with no rule for the quantised {module}")
+    check_method(settings["quant_method"])
+    return _METHODS[settings["quant_method"]](settings)
 
 
-def fp8_format(config: _Settings) -> str:
+def check_method(method: Any) -> None:
+    if not isinstance(method, str) or method not in _METHODS:
+        refuse(f"quant_method={reprlib.repr(method)}")
+
+
+def read_format(source: Any) -> str | None:
+    """The format that a model's routed experts load in; None if they are unquantised.
+
+    No weights are opened, so the rules are asked about the usual names in a middle layer.
+    """
+    config = load_config(source)
+    files = Source.of(source) if isinstance(source, str | os.PathLike) else None
+    if not (settings := read_quantization(config, files)):
+        return None
+    rules, layer = Rules(settings), (Fields(config, None).schedule.count or 0) // 2
+    modules = [name for name in rules.named_modules() if ROUTED.search(name)][:1]
+    modules = modules or [f"model.layers.{layer}.{name}" for name in _USUAL_EXPERTS]
+    if any(map(rules.leaves_out, modules)):
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They are about loading.
+        found = (choose_decoder(rules, module, packed=False) for module in modules)
+        return next((decoder.format for decoder in found if decoder), None)
+
+
+def fp8_format(config: Settings) -> str:
     """Which fp8 format a model's config describes; "fp8_tensor" if it describes no other.
 
     Nothing is refused here: a server may run a checkpoint that `choose_decoder` does not take.
     """
-    settings = read_quantization(config) or {}
-    return _fp8_format(settings, (settings.get("config_groups") or {}).values())
+    settings = read_quantization(config)
+    return _fp8_format(settings, sections(settings, "config_groups").values())
 
 
-def choose_decoder(settings: _Settings, module: str) -> Decoder:
-    """The decoder for the matrix named `module`."""
-    method = _method(settings)
-    if method.lower() not in _METHODS:
-        _refuse(f"quant_method={method!r}")
-    return _METHODS[method.lower()](settings, module)
-
-
-def _method(settings: _Settings) -> str:
-    return str(settings.get("quant_method", "modelopt" if "quant_algo" in settings else None))
-
-
-def _modelopt_algorithm(settings: _Settings) -> str:
-    return str(settings.get("quantization", settings).get("quant_algo")).upper()
-
-
-def _fp8_format(settings: _Settings, groups: Iterable[_Settings]) -> str:
+def _fp8_format(settings: Settings, groups: Iterable[Settings] = ()) -> str:
     """`groups` are those of compressed-tensors' `config_groups` that count."""
-    method = _method(settings).lower()
+    method = settings.get("quant_method")
     if method == "fbgemm_fp8":
         return "fp8_channel"
     if method == "modelopt":
-        return _MODELOPT_FORMATS.get(_modelopt_algorithm(settings), "fp8_tensor")
-    strategies = {(group.get("weights") or {}).get("strategy") for group in groups}
+        return _MODELOPT_FP8.get(settings["quant_algo"], "fp8_tensor")
+    strategies = [section(group, "weights").get("strategy") for group in groups]
     if "block" in strategies or (not strategies and settings.get("weight_block_size") is not None):
         return "fp8"
     return "fp8_channel" if "channel" in strategies else "fp8_tensor"
@@ -69,67 +101,91 @@ def _fp8_decoder(format: str, static: bool, block: Any = None) -> Decoder:
     return decoder
 
 
-def _fp8(settings: _Settings, module: str) -> Decoder:
-    _expect("fp8", settings, fmt=("e4m3",), activation_scheme=("dynamic", "static"))
-    _expect("fp8", settings, expert_dtype=("fp8",))
-    static = settings.get("activation_scheme") == "static"
-    return _fp8_decoder(_fp8_format(settings, ()), static, settings.get("weight_block_size"))
+def _fp8(settings: Settings) -> Decoder:
+    expect("fp8", settings, fmt=("e4m3", "float8_e4m3fn", "e4m3fn"), expert_dtype=("fp8", "fp4"))
+    expect("fp8", settings, activation_scheme=("dynamic", "static"))
+    if str(settings.get("expert_dtype")).lower() == "fp4":
+        return decoders.Mxfp4()
+    if settings.get("scale_fmt") == "ue8m0" and settings.get("weight_block_size") in _MX_BLOCKS:
+        return decoders.Mxfp8()
+    static = str(settings.get("activation_scheme")).lower() == "static"
+    return _fp8_decoder(_fp8_format(settings), static, settings.get("weight_block_size"))
 
 
-def _fbgemm(settings: _Settings, module: str) -> Decoder:
-    return _fp8_decoder(_fp8_format(settings, ()), static=False)
+def _mxfp8(settings: Settings) -> Decoder:
+    block = settings.get("weight_block_size") or _MX_BLOCKS[0]
+    return _fp8({**settings, "scale_fmt": "ue8m0", "weight_block_size": block})
 
 
-def _modelopt(settings: _Settings, module: str) -> Decoder:
-    if (algorithm := _modelopt_algorithm(settings)) not in _MODELOPT_FORMATS:
-        _refuse(f"ModelOpt with quant_algo={algorithm!r}")
-    return _fp8_decoder(_fp8_format(settings, ()), static=algorithm == "FP8")
+def _modelopt(settings: Settings) -> Decoder:
+    algorithm = settings["quant_algo"]
+    if algorithm in ("NVFP4", "W4A16_NVFP4"):
+        expect(f"ModelOpt {algorithm}", settings, group_size=(16,))
+        return decoders.Nvfp4(divides=False)
+    if algorithm == "MXFP8":
+        return decoders.Mxfp8()
+    if algorithm not in _MODELOPT_FP8:
+        refuse(f"ModelOpt with quant_algo={reprlib.repr(algorithm)}")
+    if algorithm == "FP8_PB_WO":
+        _warn_dynamic("keeps its activations unquantised")
+    return _fp8_decoder(_fp8_format(settings), algorithm == "FP8", (128, 128))
 
 
-def _awq(settings: _Settings, module: str) -> Decoder:
-    _expect("awq", settings, bits=(4,), w_bit=(4,), version=("gemm",), format=("gemm",))
+def _awq(settings: Settings) -> Decoder:
+    expect("awq", settings, bits=(4,), w_bit=(4,), version=("gemm",), format=("gemm",))
     return decoders.Awq(_group("awq", settings.get("group_size", settings.get("q_group_size"))))
 
 
-def _gptq(settings: _Settings, module: str) -> Decoder:
+def _gptq(settings: Settings) -> Decoder:
     layouts = ("gptq", "gptq_v2")
-    _expect("gptq", settings, bits=(4,), checkpoint_format=layouts, format=layouts)
-    _expect("gptq", settings, is_marlin_format=(False,), pack_dtype=("int32",))
+    expect("gptq", settings, bits=(4,), checkpoint_format=layouts, format=layouts)
+    expect("gptq", settings, is_marlin_format=(False,), pack_dtype=("int32",))
+    expect("gptq", settings, desc_act=_BOOLS, static_groups=_BOOLS, rotation=(), adapter=())
     group = _group("gptq", settings.get("group_size"))
     if settings.get("desc_act") and group and not settings.get("static_groups"):
-        _refuse("gptq with activation reordering (desc_act=true)")
+        refuse("gptq with activation reordering (desc_act=true)")
     layout = settings.get("checkpoint_format") or settings.get("format")
-    return decoders.Gptq(group, zero_offset=0 if layout == "gptq_v2" else 1)
+    return decoders.Gptq(group, first_layout=str(layout).lower() != "gptq_v2")
 
 
-def _compressed(settings: _Settings, module: str) -> Decoder:
-    name, group = "compressed-tensors", _config_group(settings, module)
-    weights, inputs = group.get("weights") or {}, group.get("input_activations")
-    formats = ("float-quantized", "naive-quantized", "int-quantized", "pack-quantized")
-    _expect(name, {"format": group.get("format") or settings.get("format")}, format=formats)
-    _expect(f"{name} sparsity", settings.get("sparsity_config") or {}, format=("dense",))
-    if settings.get("transform_config"):
-        _refuse(f"{name} with a transform_config")
-    _expect(name, weights, actorder=(False, "weight", "static"))
+def _compressed(settings: Settings) -> Decoder:
+    name = "compressed-tensors"
+    weights, inputs = section(settings, "weights"), section(settings, "input_activations")
+    expect(name, settings, format=_COMPRESSED_FORMATS)
+    expect(f"{name} sparsity", section(settings, "sparsity_config"), format=("dense",))
+    expect(name, weights, actorder=(False, "weight", "static"), symmetric=_BOOLS)
     kind = f"{weights.get('type', 'int')}{weights.get('num_bits')}"
-    if kind == "float8":
-        return _compressed_fp8(_fp8_format(settings, [group]), weights, inputs)
+    if kind in ("float4", "float8"):
+        expect(f"{name} {kind}", weights, symmetric=(True,))
+        if kind == "float4" or weights.get("strategy") == "group":
+            return _compressed_microscaled(kind, weights)
+        return _compressed_fp8(_fp8_format(settings, [settings]), weights, inputs)
     if kind not in ("int4", "int8"):
-        _refuse(f"{name} with {kind} weights (num_bits={weights.get('num_bits')})")
+        refuse(f"{name} with {reprlib.repr(kind)} weights (num_bits)")
     if inputs:
-        _refuse(f"{name} with {kind} weights and quantised input_activations")
-    _expect(f"{name} {kind}", weights, strategy=("group", "channel"))
+        refuse(f"{name} with {kind} weights and quantised input_activations")
+    expect(f"{name} {kind}", weights, strategy=("group", "channel"))
     size = _group(name, -1 if weights.get("strategy") == "channel" else weights.get("group_size"))
     if kind == "int4":
-        return decoders.PackedInt4(size, weights.get("symmetric", True))
-    _expect(f"{name} int8", weights, symmetric=(True,))
+        return decoders.PackedInt4(size, weights.get("symmetric") in (True, None))
+    expect(f"{name} int8", weights, symmetric=(True,))
     return decoders.Int8(size)
 
 
-def _compressed_fp8(format: str, weights: _Settings, inputs: _Settings | None) -> Decoder:
+def _compressed_microscaled(kind: str, weights: Settings) -> Decoder:
+    name = f"compressed-tensors {kind}"
+    if kind == "float4" and weights.get("strategy") == "tensor_group":
+        expect(name, weights, group_size=(16,))
+        return decoders.Nvfp4(divides=True)
+    expect(name, weights, strategy=("group",), group_size=(32,))
+    return decoders.Mxfp4() if kind == "float4" else decoders.Mxfp8()
+
+
+def _compressed_fp8(format: str, weights: Settings, inputs: Settings) -> Decoder:
     name = "compressed-tensors fp8"
-    _expect(name, weights, symmetric=(True,), strategy=("tensor", "channel", "block"))
-    _expect(f"{name} activations", inputs or {}, type=("float",), num_bits=(8,), symmetric=(True,))
+    expect(name, weights, strategy=("tensor", "channel", "block"))
+    expect(f"{name} activations", inputs, type=("float",), num_bits=(8,), symmetric=(True,))
+    expect(f"{name} activations", inputs, dynamic=_BOOLS)
     if not inputs:
         _warn_dynamic("keeps its activations unquantised")
     static = bool(inputs and not inputs.get("dynamic"))
@@ -139,40 +195,20 @@ def _compressed_fp8(format: str, weights: _Settings, inputs: _Settings | None) -
 def _fp8_blocks(block: Any) -> Decoder:
     sides = block if isinstance(block, list | tuple) else ()
     if len(sides) != 2 or not all(_is_power_of_two(side) and side <= 128 for side in sides):
-        _refuse(f"fp8 with weight_block_size={block!r} (each side must be 1, 2, 4, ... 128)")
+        shown = reprlib.repr(block)
+        refuse(f"fp8 with weight_block_size={shown} (each side must be 1, 2, 4, ... 128)")
     return decoders.Fp8Blocks(*sides)
-
-
-def _config_group(settings: _Settings, module: str) -> _Settings:
-    """The group that targets the module by name, else the one for every Linear."""
-    groups = list((settings.get("config_groups") or {}).values())
-
-    def names_it(target: str) -> bool:
-        return bool(re.match(target[3:], module)) if target.startswith("re:") else target == module
-
-    named = [group for group in groups if any(map(names_it, group.get("targets", ())))]
-    found = named or [group for group in groups if "Linear" in group.get("targets", ())] or groups
-    if not found or (found is groups and len(groups) > 1):
-        _refuse(f"compressed-tensors with none of its config_groups for {module}")
-    return found[0]
 
 
 def _group(scheme: str, size: Any) -> int:
     """Weights under one scale; 0 stands for a whole row."""
-    if size != -1 and not _is_power_of_two(size):
-        _refuse(f"{scheme} with group_size={size!r} (it must be a power of two, or -1)")
+    if size != -1 and not (_is_power_of_two(size) and size < 2**31):
+        refuse(f"{scheme} with group_size={reprlib.repr(size)} (it must be a power of two, or -1)")
     return max(size, 0)
 
 
 def _is_power_of_two(size: Any) -> bool:
-    return isinstance(size, int) and size > 0 and size & (size - 1) == 0
-
-
-def _expect(scheme: str, settings: _Settings, **allowed: tuple[Any, ...]) -> None:
-    for key, values in allowed.items():
-        value = settings.get(key)
-        if value is not None and (value.lower() if isinstance(value, str) else value) not in values:
-            _refuse(f"{scheme} with {key}={value!r}")
+    return type(size) is int and size > 0 and size & (size - 1) == 0
 
 
 def _warn_dynamic(difference: str) -> None:
@@ -182,20 +218,13 @@ def _warn_dynamic(difference: str) -> None:
     )
 
 
-def _refuse(scheme: str) -> NoReturn:
-    raise ValueError(
-        f"the checkpoint's quantisation, {scheme}, is not supported: use an fp8, int8, int4 or "
-        "mxfp4 checkpoint of a supported kind, or load the unquantised one and call "
-        "layer.quantize()"
-    )
-
-
-_METHODS: dict[str, Callable[[_Settings, str], Decoder]] = {
+_METHODS: dict[str, Callable[[Settings], Decoder]] = {
     "fp8": _fp8,
-    "fbgemm_fp8": _fbgemm,
+    "mxfp8": _mxfp8,
+    "fbgemm_fp8": lambda settings: decoders.Fp8Channel(),
     "modelopt": _modelopt,
     "compressed-tensors": _compressed,
     "awq": _awq,
     "gptq": _gptq,
-    "mxfp4": lambda settings, module: decoders.Mxfp4(),
+    "mxfp4": lambda settings: decoders.Mxfp4(),
 }

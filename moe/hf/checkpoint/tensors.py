@@ -23,15 +23,15 @@ class Checkpoint:
         return tuple(self._slice(name).get_shape())
 
     def dtype(self, name: str) -> torch.dtype:
-        return self._slice(name)[:0].dtype
+        return (self._slice(name)[:0] if self.shape(name) else self.read(name)).dtype
 
     def read(self, name: str, expert: int | None = None) -> Tensor:
         """A tensor, or one expert's part of it. It maps the file: only what is used gets read."""
         if expert is None:
             self._slice(name)
             return self._open(self.files[name]).get_tensor(name)
-        if expert >= self.shape(name)[0]:
-            raise ValueError(f"{name} stacks {self.shape(name)[0]} experts: check num_experts=")
+        if expert >= (count := (*self.shape(name), 0)[0]):
+            raise ValueError(f"{name} stacks {count} experts: check num_experts=")
         return self._slice(name)[expert]
 
     def _slice(self, name: str) -> Any:
@@ -47,8 +47,8 @@ class Checkpoint:
         index = self.source.find(_INDEX)
         if index is not None:
             files = read_model_json(index).get("weight_map")
-            if not isinstance(files, dict):
-                raise ValueError(f"{index} has no weight_map: fetch it again")
+            if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
+                raise ValueError(f"{index} has no weight_map of file names: fetch it again")
             return files
         if self.source.find(_SINGLE) is None:
             raise ValueError(
@@ -59,7 +59,7 @@ class Checkpoint:
 
     def _open(self, file: str) -> Any:
         if file not in self._opened:
-            place = PurePosixPath(str(file))
+            place = PurePosixPath(file)
             if place.suffix != ".safetensors" or place.is_absolute() or ".." in place.parts:
                 raise ValueError(
                     f"{_INDEX} names {file!r}: only safetensors files inside the model's folder "

@@ -1,7 +1,7 @@
 """Reads experts' matrices, cuts this rank's part out of each, and stacks them as the layer does."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from moe.formats.weight import QuantizedWeight, Weight, as_projection, map_weight, shard
 from moe.hf.checkpoint import decoders
 from moe.hf.checkpoint.layouts import Expert, StoredMatrix
+from moe.hf.checkpoint.rules import Rules
 from moe.hf.checkpoint.schemes import choose_decoder
 from moe.hf.checkpoint.tensors import Checkpoint
 
@@ -20,7 +21,7 @@ Projections = dict[str, Weight]  # gate_up and down, and their biases if there a
 @dataclass(frozen=True)
 class Reader:
     checkpoint: Checkpoint
-    quantization: Mapping[str, Any] | None
+    rules: Rules | None
     hidden_size: int
     intermediate_size: int  # before it is split
     tp_rank: int
@@ -46,11 +47,24 @@ class Reader:
                 found[f"down{ending}"] = runs["down"]
         return found
 
+    def decoder(self, matrix: StoredMatrix) -> decoders.Decoder | None:
+        """None for a matrix of floats: quantisers skip some, whatever their config says."""
+        parts = matrix.parts.keys() - {"bias", "input_scale"}
+        packed = parts != {"weight"} or (
+            self.checkpoint.dtype(matrix.parts["weight"]) not in decoders.FLOATS
+        )
+        if self.rules is None and packed:
+            raise ValueError(
+                f"{matrix.name} is quantised (it has {', '.join(sorted(parts))}), but the config "
+                "has no quantization_config to say how: use the config.json that came with it"
+            )
+        decoder = self.rules and choose_decoder(self.rules, matrix.name, packed)
+        return decoder if packed else None
+
     def input_scale(self, matrices: Iterable[StoredMatrix]) -> Tensor | None:
         """The largest static scale: the kernels quantise a token once, for all of its experts."""
         matrices = list(matrices)
-        decoder = self.quantization and choose_decoder(self.quantization, matrices[0].name)
-        if decoder != decoders.Fp8Tensor(static=True):
+        if self.decoder(matrices[0]) != decoders.Fp8Tensor(static=True):
             return None
         if lacking := [matrix.name for matrix in matrices if "input_scale" not in matrix.parts]:
             raise ValueError(
@@ -70,16 +84,7 @@ class Reader:
         bias = stored.take("bias", decoders.FLOATS, 1, rows) if "bias" in tensors else None
         if bias is not None and not self.biased and not bias.any():
             bias = None  # AutoGPTQ gives every matrix a bias of zeros.
-        # Quantisers skip some matrices, whatever their config's list of exceptions says.
-        skipped = tensors.keys() == {"weight"} and tensors["weight"].dtype in decoders.FLOATS
-        if skipped:
-            return decoders.plain(stored), bias
-        if self.quantization is None:
-            raise ValueError(
-                f"{matrix.name} is quantised (it has {', '.join(tensors)}), but the config has no "
-                "quantization_config to say how: use the config.json that came with it"
-            )
-        weight = choose_decoder(self.quantization, matrix.name)(stored)
+        weight = (self.decoder(matrix) or decoders.plain)(stored)
         if tensors:
             raise ValueError(
                 f"{matrix.name} has {', '.join(tensors)}, which its quantization_config does not "

@@ -1,112 +1,161 @@
-"""The fields of a config that describe one decoder layer."""
+"""The fields of a config that describe one decoder layer, each checked for its type."""
 
-from collections.abc import Mapping
+import math
+import reprlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from moe.hf.config.families import FAMILIES, Family
+from moe.hf.config.families import Family, find_family
+from moe.hf.config.schedule import MAX_LAYERS, ORDINARY, Schedule
 
+MAX_SIZE = 2**20
+_MAX_NESTING = 8
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
+_INHERITED = ("model_type", "quantization_config", "expert_dtype", "dtype", "torch_dtype")
 _REQUIRED: Any = object()
 
 
 class Fields:
-    """Reads a keyword from whichever of its usual fields the config has."""
+    """Reads a keyword from whichever of its usual fields the config has.
+
+    Errors name the field, and suggest overriding the `keyword`.
+    """
 
     def __init__(self, config: Mapping[str, Any], layer: int | None) -> None:
-        fields = text_fields(config)
-        self.model_type = str(fields.get("model_type", "this model"))
-        self.family = FAMILIES.get(self.model_type, Family())
-        self.values = {**self.family.defaults, **fields}
+        self.values = text_fields(config)
+        self.model_type = self.values.get("model_type", "this model")
+        if not isinstance(self.model_type, str) or not self.model_type.isprintable():
+            shown = reprlib.repr(self.model_type)
+            raise ValueError(f"the config has model_type={shown}: make it a name")
+        family = find_family(self.model_type, self.values.get("architectures"))
+        self.listed, self.family = family is not None, family or Family()
+        self.schedule = Schedule({**self.family.defaults, **self.values})
         self.layer = layer
         if layer is not None:
-            self._check_layer(layer)
+            self.schedule.check(layer, self.model_type)
+        self._by_layer = _read_per_layer(self.values.pop("per_layer_config", {}))
+
+    def everything(self) -> dict[str, Any]:
+        """Every field that the config gives, to any layer."""
+        some = {name: next(iter(values.values())) for name, values in self._by_layer.items()}
+        return some | self.values
 
     def has(self, *names: str) -> bool:
-        return any(name in self.values for name in names)
+        return any(self.gives(name) or name in self.family.defaults for name in names)
 
-    def get(self, keyword: str, *names: str, default: Any = _REQUIRED) -> Any:
-        """The value on which the fields `names` agree. Errors suggest overriding `keyword`."""
-        found = {name: self._of_layer(keyword, name) for name in names if name in self.values}
-        if not found and default is _REQUIRED:
-            raise ValueError(
-                f"the config of {self.model_type} has no {' or '.join(names)}: if it is a "
-                f"Mixture-of-Experts model, pass {keyword}="
-            )
-        first = next(iter(found.values()), default)
-        if any(value != first for value in found.values()):
-            both = " and ".join(f"{name}={value!r}" for name, value in found.items())
-            raise ValueError(f"the config has {both}: pass {keyword}= to say which holds")
-        return first
+    def gives(self, name: str) -> bool:
+        """Whether the config itself has the field, and not only its family's defaults."""
+        return name in self.values or name in self._by_layer
 
     def count(self, keyword: str, *names: str, default: Any = _REQUIRED) -> int:
-        value = self.get(keyword, *names, default=default)
-        if value is False and default is not _REQUIRED:  # Hunyuan writes `false` for "none".
-            return default
-        if type(value) is not int or value < (default is _REQUIRED):
-            name = next(name for name in names if name in self.values)
-            raise ValueError(f"the config has {name}={value!r}, which is no size: pass {keyword}=")
+        least = int(default is _REQUIRED)
+
+        def fits(value: Any) -> bool:  # Hunyuan writes `false` for "none".
+            return (type(value) is int and least <= value <= MAX_SIZE) or (
+                value is False and not least
+            )
+
+        kind = f"a whole number from {least} to {MAX_SIZE}"
+        return int(self._get(keyword, names, default, fits, kind))
+
+    def flag(self, keyword: str, *names: str, default: bool = False) -> bool:
+        def fits(value: Any) -> bool:
+            return isinstance(value, int) and value in (0, 1)
+
+        return bool(self._get(keyword, names, default, fits, "true or false"))
+
+    def number(self, keyword: str, *names: str, default: float = 0.0) -> float:
+        def fits(value: Any) -> bool:
+            if value is False:  # Hunyuan again
+                return self.model_type.startswith("hunyuan")
+            return type(value) in (int, float) and (0 <= value < 1e38 or value == math.inf)
+
+        value = self._get(keyword, names, default, fits, "a number, at least 0")
+        return default if value is False else float(value)
+
+    def text(self, keyword: str, *names: str, default: str = "") -> str:
+        return self._get(keyword, names, default, lambda v: isinstance(v, str), "a name").lower()
+
+    def _get(
+        self,
+        keyword: str,
+        names: tuple[str, ...],
+        default: Any,
+        fits: Callable[[Any], bool],
+        kind: str,
+    ) -> Any:
+        """The value on which the fields `names` agree."""
+        found = {}
+        for name in filter(self.gives, names):
+            values = self._of_layers(keyword, name)
+            for value in values:
+                if value is not None and not fits(value):
+                    raise ValueError(
+                        f"the config has {name}={reprlib.repr(value)}, which is not {kind}: "
+                        f"correct it, or pass {keyword}="
+                    )
+            if len(distinct := {value or None for value in values}) > 1:
+                raise ValueError(
+                    f"the config's {name} differs by layer "
+                    f"({reprlib.repr(sorted(distinct, key=str))}): pass layer= or {keyword}="
+                )
+            if values and values[0] is not None:
+                found[name] = values[0]
+        if len(set(found.values())) > 1:
+            both = " and ".join(f"{name}={reprlib.repr(value)}" for name, value in found.items())
+            raise ValueError(f"the config has {both}: pass {keyword}= to say which holds")
+        usual = (self.family.defaults[name] for name in names if name in self.family.defaults)
+        if (value := next(iter(found.values()), next(usual, default))) is _REQUIRED:
+            raise ValueError(
+                f"the config of {self.model_type} has no {' or '.join(names[:3])}: if it is a "
+                f"Mixture-of-Experts model, pass {keyword}="
+            )
         return value
 
-    def _of_layer(self, keyword: str, name: str) -> Any:
-        value = self.values[name]
-        if not isinstance(value, list | tuple):
-            return value
-        if self.layer is not None and self.layer < len(value):
-            return value[self.layer]
-        distinct = {entry for index, entry in enumerate(value) if self._is_sparse(index)}
-        if len(distinct) != 1:
-            raise ValueError(
-                f"the config's {name} differs by layer ({sorted(distinct, key=str)}): pass layer= "
-                f"or {keyword}="
-            )
-        return distinct.pop()
-
-    def _check_layer(self, layer: int) -> None:
-        if type(layer) is not int or layer < 0:
-            raise ValueError(f"layer={layer!r}: pass a decoder layer's index, counted from 0")
-        count = len(self._kinds()) or self.values.get("num_hidden_layers")
-        if not isinstance(count, int):
-            count = layer + 64
-        count += self.values.get("num_nextn_predict_layers", 0)
-        if layer >= count or not self._is_sparse(layer):
-            sparse = [index for index in range(count) if self._is_sparse(index)]
-            shown = sparse if len(sparse) < 6 else [*sparse[:3], "...", sparse[-1]]
-            raise ValueError(
-                f"layer={layer} of {self.model_type} has no experts: the MoE layers are "
-                f"{', '.join(map(str, shown)) or 'none'}"
-            )
-
-    def _kinds(self) -> list[str]:
-        """Each layer's kind, if the config lists them."""
-        kinds = self.values.get("mlp_layer_types") or self.values.get("hybrid_override_pattern")
-        blocks = self.values.get("layers_block_type", ())
-        return list(kinds or (blocks if "moe" in blocks else ()))
-
-    def _is_sparse(self, layer: int) -> bool:
-        get, kinds = self.values.get, self._kinds()
-        if layer < len(kinds):
-            return kinds[layer] in ("E", "moe", "sparse")
-        if self.has("moe_layers"):
-            return layer in self.values["moe_layers"]
-        first = max(get(name, 0) for name in ("first_k_dense_replace", "moe_layer_num_skipped"))
-        step = get("decoder_sparse_step") or get("interleave_moe_layer_step") or 1
-        frequency = get("moe_layer_freq") or 1
-        if isinstance(frequency, list):
-            return layer < len(frequency) and bool(frequency[layer])
-        return (
-            layer >= first
-            and (layer + 1) % step == 0
-            and layer % frequency == 0
-            and layer not in get("mlp_only_layers", ())
-        )
+    def _of_layers(self, keyword: str, name: str) -> list[Any]:
+        """The field's value in the chosen layer; if none is chosen, in each MoE layer."""
+        value, changes = self.values.get(name), self._by_layer.get(name, {})
+        listed = isinstance(value, list | tuple)
+        if not listed and not changes:
+            return [value]
+        count = len(value) if listed else self.schedule.count or max(changes) + 2  # type: ignore[arg-type]
+        if count > MAX_LAYERS + 1:
+            raise ValueError(f"the config's {name} lists over {MAX_LAYERS} layers: pass {keyword}=")
+        if self.layer is not None and (self.layer < count or not listed):
+            layers = [self.layer]
+        else:
+            layers = [index for index in range(count) if self.schedule.kind(index) == ORDINARY]
+        return [changes.get(n, value[n] if listed else value) for n in layers]  # type: ignore[index]
 
 
 def text_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     """The language model's fields, which a multimodal config nests. A null counts as absent."""
-    fields = {name: value for name, value in config.items() if value is not None}
-    for nest in _NESTS:
-        if isinstance(fields.get(nest), Mapping):
-            outer = ("model_type", "quantization_config", "dtype", "torch_dtype")
-            inherited = {name: fields[name] for name in outer if name in fields}
-            return inherited | text_fields(fields[nest])
-    return fields
+    inherited: dict[str, Any] = {}
+    for _ in range(_MAX_NESTING):
+        fields = inherited | {str(name): v for name, v in config.items() if v is not None}
+        nest = next((name for name in _NESTS if name in fields), None)
+        if nest is None:
+            return fields
+        inherited, config = {n: fields[n] for n in _INHERITED if n in fields}, fields[nest]
+        if hasattr(config, "to_dict"):
+            config = config.to_dict()
+        if not isinstance(config, Mapping):
+            raise ValueError(f"the config has {nest}={reprlib.repr(config)}: make it an object")
+    raise ValueError(f"the config nests over {_MAX_NESTING} models: pass the innermost one's")
+
+
+def _read_per_layer(changes: Any) -> dict[str, dict[int, Any]]:
+    """transformers' {layer: {field: value}} -> {field: {layer: value}}."""
+    by_field: dict[str, dict[int, Any]] = {}
+    try:
+        for layer, fields in changes.items():
+            if not 0 <= int(layer) < MAX_LAYERS:
+                raise ValueError(layer)
+            for name, value in fields.items():
+                by_field.setdefault(str(name), {})[int(layer)] = value
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError(
+            f"the config has per_layer_config={reprlib.repr(changes)}: make it an object of "
+            "fields for each layer's index"
+        ) from None
+    return by_field

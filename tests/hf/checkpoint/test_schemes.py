@@ -7,41 +7,23 @@ import torch
 
 from moe import MoELayer
 from moe.formats.registry import FORMATS
-from moe.hf.checkpoint.schemes import fp8_format
+from moe.hf.checkpoint.schemes import fp8_format, read_format
 from moe.reference import relative_error
 from tests.hf import stored, tiny
+from tests.hf.checkpoint.written import (
+    EXPERTS,
+    HIDDEN,
+    INNER,
+    SIZES,
+    dequantized,
+    load,
+    unquantized,
+    write_block,
+    write_expert,
+)
 from tests.hf.ranks import load_as_rank
 from tests.hf.stored import SCHEMES, compressed
 from tests.hf.tiny import BLOCK
-
-HIDDEN, INNER, EXPERTS = 256, 192, 4  # 192 leaves half a block, as Qwen3-235B has at tp=8.
-SIZES = {"hidden_size": HIDDEN, "moe_intermediate_size": INNER, "num_experts": EXPERTS}
-
-
-def write_expert(place, writer):
-    tensors, matrices = {}, {}
-    for name in ("gate", "up", "down"):
-        parts, matrices[name] = writer(*((HIDDEN, INNER) if name == "down" else (INNER, HIDDEN)))
-        tensors |= {f"{BLOCK}{place}.{name}_proj.{part}": t for part, t in parts.items()}
-    return tensors, torch.cat([matrices["gate"], matrices["up"]]), matrices["down"]
-
-
-def write_block(writer):
-    """The tensors, and the gate_up and down that they stand for."""
-    experts = [write_expert(f"experts.{expert}", writer) for expert in range(EXPERTS)]
-    parts, gate_up, down = zip(*experts, strict=True)
-    tensors = {name: tensor for part in parts for name, tensor in part.items()}
-    tensors[f"{BLOCK}gate.weight"] = torch.randn(EXPERTS, HIDDEN).bfloat16()
-    return tensors, torch.stack(gate_up), torch.stack(down)
-
-
-def load(folder, tensors, quantization, **config):
-    tiny.save(folder, tensors, quantization_config=quantization, **SIZES | config)
-    return MoELayer.from_pretrained(folder, layer=0)
-
-
-def dequantized(layer):
-    return [weight.dequantize() for weight in layer.experts.weights()]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -49,7 +31,7 @@ def test_a_scheme_loads_exactly_and_stays_packed(scheme, tmp_path):
     format, quantization, writer = SCHEMES[scheme]
     tensors, gate_up, down = write_block(writer)
     layer = load(tmp_path, tensors, quantization)
-    assert layer.experts.format == format
+    assert layer.experts.format == format == read_format(tmp_path)
     assert layer.experts.down.nbytes * 8 == down.numel() * FORMATS[format].bits
     assert all(map(torch.equal, dequantized(layer), (gate_up, down)))
 
@@ -64,7 +46,7 @@ def test_a_scheme_loads_exactly_and_stays_packed(scheme, tmp_path):
         assert (weight.zeros is not None) == any(w in scheme for w in ("zeros", "awq", "v2"))
 
 
-@pytest.mark.parametrize("scheme", ["fp8 blocks", "fp8 static", "awq"])
+@pytest.mark.parametrize("scheme", ["fp8 blocks", "fp8 static", "awq", "modelopt nvfp4"])
 def test_a_loaded_layer_runs(scheme, tmp_path, device):
     format, quantization, writer = SCHEMES[scheme]
     tensors, gate_up, down = write_block(writer)
@@ -105,14 +87,9 @@ def test_modelopt_keeps_its_settings_in_a_file_of_their_own(tmp_path):
     settings = tmp_path / "hf_quant_config.json"
     settings.write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     assert torch.equal(dequantized(load(tmp_path, tensors, None))[0], gate_up)
-    settings.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    with pytest.raises(ValueError, match="NVFP4"):
+    settings.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4_AWQ"}}))
+    with pytest.raises(ValueError, match="NVFP4_AWQ"):
         load(tmp_path, tensors, None)
-
-
-def unquantized(rows, depth):
-    matrix = torch.randn(rows, depth).bfloat16()
-    return {"weight": matrix}, matrix
 
 
 @pytest.mark.parametrize("writer", [SCHEMES["fp8 blocks"][2], unquantized])
@@ -124,12 +101,35 @@ def test_shared_experts_may_be_quantised_or_not(tmp_path, writer):
     assert torch.equal(layer.shared.down, down.bfloat16())
 
 
-def test_the_config_group_that_names_the_experts_wins(tmp_path):
-    _, experts, writer = SCHEMES["int4 symmetric"]
-    quantization = compressed("float", 4, "tensor_group")
-    own = experts["config_groups"]["g"] | {"targets": [r"re:.*\.experts\..*"]}
-    quantization["config_groups"]["experts"] = own
-    assert load(tmp_path, write_block(writer)[0], quantization).experts.format == "int4"
+@pytest.mark.parametrize("scheme", ["fbgemm", "modelopt nvfp4"])
+def test_llama4_stacks_and_transposes_its_quantised_experts(tmp_path, scheme):
+    _, quantization, writer = SCHEMES[scheme]
+    tensors, expected = {f"{BLOCK}router.weight": torch.randn(EXPERTS, HIDDEN)}, []
+    for name, shape in {"gate_up": (2 * INNER, HIDDEN), "down": (HIDDEN, INNER)}.items():
+        parts, matrices = zip(*(writer(*shape) for _ in range(EXPERTS)), strict=True)
+        expected.append(torch.stack(matrices))
+        for part in parts[0]:
+            stack = torch.stack([one[part] for one in parts])
+            ending = part.removeprefix("weight") if scheme == "fbgemm" else f"_{part}"
+            upright = stack.dim() < 3 or (name, ending) == ("down", "_scale")
+            key = f"{BLOCK}experts.{name}_proj{ending}".removesuffix("_weight")
+            tensors[key] = stack if upright else stack.mT
+    assert all(map(torch.equal, dequantized(load(tmp_path, tensors, quantization)), expected))
+
+
+def test_quantised_latent_projections_are_widened(tmp_path):
+    _, quantization, writer = SCHEMES["modelopt static"]
+    tensors, expected = (
+        write_block(writer)[0] | {f"{BLOCK}gate.weight": torch.ones(EXPERTS, 64)},
+        [],
+    )
+    for name, shape in {"fc1": (HIDDEN, 64), "fc2": (64, HIDDEN)}.items():
+        parts, matrix = writer(*shape)
+        tensors |= {f"{BLOCK}{name}_latent_proj.{part}": t for part, t in parts.items()}
+        expected.append(matrix.bfloat16())
+    load(tmp_path, tensors, quantization, hidden_size=64, moe_latent_size=HIDDEN)
+    latent = load_as_rank(tmp_path, 0, tp=(1, 2)).latent
+    assert all(map(torch.equal, (latent.down, latent.up), expected))
 
 
 def test_a_change_of_activation_scales_is_announced(tmp_path):
@@ -153,7 +153,11 @@ def test_a_change_of_activation_scales_is_announced(tmp_path):
         (compressed("int", 4, "group", group_size=32, actorder="group"), "actorder"),
         (compressed("int", 8, "channel", {"num_bits": 8}), "input_activations"),
         (compressed("int", 8, "channel", symmetric=False), "symmetric"),
-        (compressed("float", 4, "tensor_group", format="nvfp4-pack-quantized"), "nvfp4"),
+        (compressed("float", 4, "group", group_size=64), "group_size=64"),
+        (compressed("float", 6, "group", format="mxfp6-pack-quantized"), "mxfp6"),
+        (compressed("int", 4, "group", group_size=32, symmetric="false"), "symmetric"),
+        (SCHEMES["gptq"][1] | {"rotation": "hadamard"}, "rotation"),
+        (SCHEMES["gptq"][1] | {"dynamic": {r"+:.*\.up_proj": {"bits": 8}}}, "bits=8"),
         (SCHEMES["int4 symmetric"][1] | {"transform_config": {"u": {}}}, "transform_config"),
     ],
 )
@@ -187,7 +191,7 @@ def test_experts_of_two_kinds_are_refused(tmp_path):
         load(tmp_path, tensors | write_expert("experts.1", unquantized)[0], quantization)
 
 
-@pytest.mark.parametrize("scheme", [name for name in SCHEMES if "fp8" in SCHEMES[name][0]])
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if SCHEMES[name][0][:3] == "fp8"])
 def test_the_config_alone_tells_the_fp8_format_that_loads(scheme: str) -> None:
     format, quantization, _ = SCHEMES[scheme]
     config = {"quantization_config": quantization}

@@ -62,6 +62,21 @@ NEMOTRON = {
     "n_groups": 8,
     "hybrid_override_pattern": "MEMEM*E",
 }
+STEP = {
+    "model_type": "step3p7",
+    "hidden_size": 4096,
+    "moe_intermediate_size": 1280,
+    "moe_num_experts": 288,
+    "moe_top_k": 8,
+    "share_expert_dim": 1280,
+    "moe_router_activation": "sigmoid",
+    "moe_router_scaling_factor": 3.0,
+    "use_moe_router_bias": True,
+    "norm_expert_weight": True,
+    "need_fp32_gate": True,
+    "moe_every_n_layer": 1,
+    "moe_layers_enum": "3,4,6",
+}
 SCOUT = {
     "model_type": "llama4",
     "vision_config": {"hidden_size": 1408},
@@ -84,6 +99,7 @@ SCOUT = {
         ({"text_config": KIMI}, (7168, 2048, 384, 8, 2048), {"selection_bias": True}),
         (HUNYUAN, (4096, 3072, 64, 8, 3072), {"scoring": "softmax", "router_dtype": torch.float32}),
         (HUNYUAN | {"use_mixed_mlp_moe": False}, (4096, 3072, 64, 8, 0), {"num_groups": 1}),
+        (STEP, (4096, 1280, 288, 8, 1280), {"routed_scaling_factor": 3.0, "selection_bias": True}),
         (NEMOTRON, (2688, 1856, 128, 6, 3712), {"activation": "relu2", "num_groups": 1}),
         (SCOUT, (5120, 8192, 16, 1, 8192), {"weight_on_input": True, "renormalize": False}),
     ],
@@ -99,7 +115,8 @@ def test_published_fields_give_the_published_layer(config, sizes, rules):
 def test_every_kind_of_source_gives_the_same_layer(tmp_path):
     path = tmp_path / "config.json"
     path.write_bytes(json.dumps(ORDINARY, indent=1).replace("\n", "\r\n").encode("utf-8-sig"))
-    for source in (path, str(path), tmp_path, SimpleNamespace(**ORDINARY)):
+    (weights := tmp_path / "model.safetensors").write_bytes(b"")
+    for source in (path, str(path), tmp_path, weights, SimpleNamespace(**ORDINARY)):
         assert read_config(source) == read_config(ORDINARY)
 
 
@@ -113,9 +130,16 @@ def test_every_kind_of_source_gives_the_same_layer(tmp_path):
         ({"num_experts_per_tok": [2, 3]}, {"top_k": 2}),
         ({"model_type": "qwen3_moe", "moe_intermediate_size": None}, {"intermediate_size": 16}),
         ({"routed_scaling_factor": 2.5}, {"scoring": "sigmoid"}),
-        ({"scoring_func": "sqrtsoftplus"}, {"scoring": "sigmoid"}),
-        ({"hidden_act": "gelu_pytorch_tanh"}, {"activation": "geglu"}),
-        ({"swiglu_limit": 10.0}, {"activation": "swiglu"}),
+        ({"scoring_func": "sparsemax"}, {"scoring": "sigmoid"}),
+        ({"hidden_act": "xielu"}, {"activation": "geglu"}),
+        ({"swiglu_limit": 10.0, "hidden_act": "gelu"}, {"activation": "geglu"}),
+        ({"swiglu_limit": [7, 0]}, {"activation": "swiglu"}),
+        ({"activation_situ_beta": 4}, {"activation": "swiglu"}),
+        ({"model_type": "qwen3_moe", "hidden_act": "relu2"}, {"activation": "swiglu"}),
+        ({"swiglu_limit": 7, "n_shared_experts": 1}, {"shared_activation": "swiglu"}),
+        ({"model_type": "llama4", "scoring_func": "softmax"}, {"scoring": "softmax"}),
+        ({"topk_method": "sinkhorn", "scoring_func": "softmax"}, {"selection_bias": False}),
+        ({"share_expert_dim": 8, "n_shared_experts": 3}, {"shared_intermediate_size": 8}),
         ({"norm_topk_prob": "no"}, {"renormalize": False}),
     ],
 )
@@ -127,6 +151,10 @@ def test_a_missing_or_ambiguous_field_names_the_override_that_fixes_it(changes, 
 
 def test_lists_are_read_at_the_layer():
     assert MoELayer.from_config(ORDINARY | {"num_experts_per_tok": [2, 3]}, layer=1).top_k == 3
+    varied = ORDINARY | {"per_layer_config": {"01": {"num_experts_per_tok": 3}}}
+    assert [read_config(varied, layer)["top_k"] for layer in range(3)] == [2, 3, 2]
+    with pytest.raises(ValueError, match="num_experts_per_tok differs by layer"):
+        read_config(varied)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +163,8 @@ def test_lists_are_read_at_the_layer():
         (KIMI, 0, "1, 2, 3, ..., 60"),
         (KIMI, 61, "1, 2, 3, ..., 60"),
         (NEMOTRON, 2, "1, 3, 6"),
+        (STEP, 5, "3, 4, 6"),
+        (ORDINARY | {"expert_layer_period": 4, "expert_layer_offset": 1}, 4, "1, 5"),
         (ORDINARY | {"decoder_sparse_step": 2, "mlp_only_layers": [3]}, 3, "1, 5, 7"),
         (ORDINARY | {"moe_layers": [2, 4]}, 3, "2, 4"),
     ],
@@ -148,14 +178,16 @@ def test_a_layer_without_experts_lists_those_with(config, layer, sparse):
     "changes",
     [
         {"model_type": "phimoe"},
-        {"moe_latent_size": 8},
-        {"model_type": "gpt_oss", "swiglu_limit": 5},
+        {"model_type": "gemma4_text", "hidden_activation": "xielu"},
+        {"model_type": "deepseek_v4", "moe_latent_size": 8},
     ],
 )
 def test_a_block_that_the_layer_cannot_be_is_refused_but_has_sizes(changes):
     with pytest.raises(ValueError, match="register_transformers"):
-        read_config(ORDINARY | changes)
-    assert read_sizes(ORDINARY | changes)["hidden_size"] == changes.get("moe_latent_size", 32)
+        read_config(ORDINARY | changes, layer=2)
+    assert read_sizes(ORDINARY | changes, layer=2)["hidden_size"] == changes.get(
+        "moe_latent_size", 32
+    )
 
 
 @pytest.mark.parametrize("text", ["", '{"hidden_size": 3', "[]"])
