@@ -1,0 +1,11 @@
+# DeepSeek-V4-Flash
+hidden_size: 4096
+intermediate_size: 2048
+num_experts: 256
+top_k: 6
+activation: swiglu(limit=10.0)
+scoring: sqrtsoftplus
+selection_bias: true
+routed_scaling_factor: 1.5
+router_dtype: float32
+shared_intermediate_size: 2048

@@ -1,0 +1,11 @@
+# DeepSeek-V4-Pro
+hidden_size: 7168
+intermediate_size: 3072
+num_experts: 384
+top_k: 6
+activation: swiglu(limit=10.0)
+scoring: sqrtsoftplus
+selection_bias: true
+routed_scaling_factor: 2.5
+router_dtype: float32
+shared_intermediate_size: 3072

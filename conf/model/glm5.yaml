@@ -1,0 +1,11 @@
+# GLM-5
+hidden_size: 6144
+intermediate_size: 2048
+num_experts: 256
+top_k: 8
+activation: swiglu
+scoring: sigmoid
+selection_bias: true
+routed_scaling_factor: 2.5
+router_dtype: float32
+shared_intermediate_size: 2048

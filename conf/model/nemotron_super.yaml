@@ -1,0 +1,12 @@
+# Nemotron-3-Super-120B-A12B
+hidden_size: 4096
+intermediate_size: 2688
+num_experts: 512
+top_k: 22
+activation: relu2
+latent_size: 1024
+scoring: sigmoid
+selection_bias: true
+routed_scaling_factor: 5.0
+router_dtype: float32
+shared_intermediate_size: 5376
