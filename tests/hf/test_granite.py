@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import moe
+from moe.integrations.transformers.weights import plain_weight
 from moe.reference import relative_error
 from tests.hf.tiny import transformers
 
@@ -37,6 +38,38 @@ def test_logits_and_greedy_text_equal_the_stock_models(model, tokenizer, monkeyp
     (text, logits), (stock_text, stock_logits) = results
     assert text == stock_text and "Paris" in text
     assert relative_error(logits, stock_logits) < 1e-4
+
+
+def test_bf12_changes_few_weights_and_stays_within_the_noise_of_bf16(model, tokenizer, plain):
+    """Run with `-s` to see the figures."""
+    model.set_experts_implementation("grouped_mm")
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    narrow = transformers.AutoModelForCausalLM.from_pretrained(
+        NAME, dtype=torch.bfloat16, experts_implementation="grouped_mm"
+    )
+    with torch.no_grad():
+        tokens = narrow.generate(**prompt, max_new_tokens=16, do_sample=False)
+        exact, stock = model(tokens).logits, narrow(tokens).logits
+        logits = moe.quantize_experts(narrow, "bf12")(tokens).logits
+    changed = total = 0
+    for packed, whole in zip(narrow.model.layers, model.model.layers, strict=True):
+        for name in ("gate_up_proj", "down_proj"):
+            weight = getattr(whole.block_sparse_moe.experts, name)
+            changed += int(
+                (plain_weight(packed.block_sparse_moe.experts, name).dequantize() != weight).sum()
+            )
+            total += weight.numel()
+    noise, error = relative_error(stock, exact), relative_error(logits, exact)
+    print(
+        f"\nbf12 changes {changed} of {total} weights ({changed / total:.4%}). Against fp32, the "
+        f"logits are off by {noise:.4f} in bf16 and {error:.4f} in bf12; between the two, by "
+        f"{relative_error(logits, stock):.4f}. Text: {tokenizer.decode(tokens[0])!r}"
+    )
+    assert 0 < changed / total < 1e-3
+    assert error < 1.5 * noise
+    # If it picks each next token after the stock model's earlier ones, its greedy text is the same.
+    first = prompt.input_ids.shape[1]
+    assert torch.equal(logits[0, first - 1 : -1].argmax(1), tokens[0, first:])
 
 
 def test_one_layer_matches_through_the_kernels_on_real_activations(model, tokenizer, device):

@@ -1,1 +1,3 @@
 """The experts implementation for transformers."""
+
+NAME = "moe"

@@ -8,40 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe
 from moe.reference import relative_error
 from tests.hf import stored, tiny
 from tests.hf.tiny import EXPERTS, HIDDEN, transformers
-
-
-@pytest.fixture(autouse=True)
-def registered():
-    moe.register_transformers()
-
-
-class Calls(TorchDispatchMode):
-    """The arguments of each forward call of our operator."""
-
-    def __init__(self):
-        super().__init__()
-        self.arguments = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "moe" and "backward" not in operator.name():
-            self.arguments.append(args)
-        return operator(*args, **(kwargs or {}))
-
-    def saw(self, weight):
-        """Whether the kernels got that very memory."""
-        tensors = (arg for args in self.arguments for arg in args if isinstance(arg, torch.Tensor))
-        return any(tensor.data_ptr() == weight.data_ptr() for tensor in tensors)
-
-
-def routing(tokens, device, experts=EXPERTS):
-    topk_weights, ids = torch.rand(tokens, experts, device=device).topk(2)
-    return ids, topk_weights
+from tests.integrations.transformers.calls import Calls, routing
 
 
 @pytest.mark.parametrize(
@@ -51,9 +23,9 @@ def routing(tokens, device, experts=EXPERTS):
         ("qwen3_moe", {"hidden_act": "gelu"}, True),
         ("nemotron_h", {}, True),
         ("gpt_oss", {}, True),
-        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, False),
+        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh"}, True),
         ("qwen3_moe", {"hidden_act": "relu2"}, False),
-        ("nemotron_h", {"mlp_hidden_act": "silu"}, False),
+        ("nemotron_h", {"mlp_hidden_act": "mish"}, False),
     ],
 )
 def test_outputs_and_gradients_equal_eager(family, fields, fused, device):
@@ -184,11 +156,12 @@ def fp8_experts(device, fields, **quantization):
         ({"swiglu_alpha": 1.702, "swiglu_limit": 7.0}, {"scale_fmt": "ue8m0"}, True),
         ({}, {"weight_block_size": None, "activation_scheme": "static"}, True),
         ({"expert_dtype": "fp4"}, {"scale_fmt": "ue8m0"}, True),
-        ({"swiglu_limit": 1.0}, {}, False),
+        ({"swiglu_limit": 1.0}, {}, True),
+        ({"hidden_act": "mish"}, {}, False),
         pytest.param(
             {"mlp_gate_softcap": 1.0, "mlp_up_softcap": 1.0},
             {},
-            False,
+            True,
             marks=pytest.mark.skipif(not has_soft_caps(), reason="needs a later transformers"),
         ),
     ],
@@ -206,8 +179,24 @@ def test_fp8_experts_run_in_place_and_pass_gradients_on(fields, quantization, fu
     assert max(map(relative_error, *gradients)) < 0.08
 
 
+@pytest.mark.parametrize("block", [(1, 32), (128, 128)])
+def test_scales_that_are_bytes_are_exponents(block, device):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    experts, twin = fp8_experts(device, {}, weight_block_size=block, scale_fmt="ue8m0")
+    for name in ("gate_up_proj", "down_proj"):
+        values, scales = getattr(experts, name).data, getattr(experts, f"{name}_scale_inv").data
+        scales = scales.view(torch.uint8)
+        setattr(experts, f"{name}_scale_inv", torch.nn.Parameter(scales, requires_grad=False))
+        getattr(twin, name).data = Fp8Dequantize(None)._dequantize_one(values, scales).float()
+    x, picks = torch.randn(2, 256, device=device).bfloat16(), routing(2, device)
+    with torch.no_grad():
+        error = relative_error(experts(x, *picks), twin(x.float(), *picks))
+    assert error < (0.008 if block == (1, 32) else 0.06)
+
+
 def test_fp8_experts_compile_to_one_graph(device):
-    experts, _ = fp8_experts(device, {})
+    experts, _ = fp8_experts(device, {"swiglu_limit": 1.0})
     inputs = torch.randn(1, 256, device=device).bfloat16(), *routing(1, device)
     with torch.no_grad():
         compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")

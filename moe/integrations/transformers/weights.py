@@ -1,0 +1,69 @@
+"""An experts module's tensors, viewed as `fused_experts` takes them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from moe.formats.weight import QuantizedWeight, Weight, repeat_scales
+from moe.hf.checkpoint.decoders import float_scales
+from moe.integrations.transformers.activation import ExpertsModule
+
+FORMAT = "_moe_format"  # the attribute that `quantize_experts` sets
+
+
+def is_hooked(module: object) -> bool:
+    """Whether the module runs on the model's `experts_implementation`."""
+    return {"has_gate", "is_concatenated", "config"} <= vars(module).keys()
+
+
+def weight_names(module: ExpertsModule) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def plain_weight(module: ExpertsModule, name: str) -> Weight:
+    """Of a module that transformers has not quantised, though `quantize_experts` may have."""
+    values = getattr(module, name)
+    if (format := module.__dict__.get(FORMAT)) is None:
+        return values.mT if module.is_transposed else values
+    fields = "scales", "zeros", "input_scale", "global_scales"
+    tensors = {field: module._buffers.get(f"{name}_{field}") for field in fields}
+    return QuantizedWeight(values, format=format, **tensors)
+
+
+def fp8_weight(module: ExpertsModule, name: str) -> QuantizedWeight:
+    """Of `FP8Experts`. transformers marks even fp8 tensors as trainable."""
+    values = getattr(module, name).detach()
+    scales = getattr(module, f"{name}_scale_inv").detach()
+    exponents = scales.element_size() == 1
+    if values.dtype == torch.int8:  # two fp4 values a byte
+        if not exponents:
+            raise ValueError(
+                f"{name} is fp4 with {scales.dtype} scales, which is not supported: only ue8m0 "
+                "scales are; use another experts_implementation"
+            )
+        return QuantizedWeight(values.view(torch.uint8), scales.view(torch.uint8), "mxfp4")
+    if exponents and tuple(module.block_size or ()) == (1, 32):
+        return QuantizedWeight(values, scales.view(torch.uint8), "mxfp8")
+    scales = float_scales(scales)
+    if module.block_size is not None:
+        if any(size > 128 or size & (size - 1) for size in module.block_size):
+            raise ValueError(
+                f"weight_block_size={list(module.block_size)} is not supported: each side must be "
+                "a power of two up to 128; use another experts_implementation"
+            )
+        if name == "gate_up_proj":
+            scales = _halves_on_one_grid(scales, values.shape[1] // 2, module.block_size[0])
+        return QuantizedWeight(values, scales, "fp8")
+    input_scale = None
+    if module.activation_scheme == "static":
+        input_scale = getattr(module, f"{name}_activation_scale").detach().float().amax().view(1)
+    return QuantizedWeight(values, scales, "fp8_tensor", input_scale=input_scale)
+
+
+def _halves_on_one_grid(scales: Tensor, half: int, block: int) -> Tensor:
+    """Checkpoints cut gate and up into blocks apart, so each half may end in a partial one."""
+    if half % block == 0 or scales.shape[1] != 2 * -(-half // block):
+        return scales
+    halves = repeat_scales(scales.unflatten(1, (2, -1)), 2, half, block, math.gcd(half, block))
+    return halves.flatten(1, 2)

@@ -1,0 +1,91 @@
+"""PEFT's adapters in low rank, against PEFT's own merging on the eager experts."""
+
+import copy
+
+import pytest
+import torch
+
+import moe
+from moe.reference import relative_error
+from tests.hf import tiny
+from tests.hf.tiny import HIDDEN, transformers
+from tests.integrations.transformers.calls import Calls, routing
+
+peft = pytest.importorskip("peft")
+
+BOTH = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def lora(targets=BOTH, r=4, **settings):
+    settings = {"init_lora_weights": False} | settings
+    return peft.LoraConfig(
+        r=r, lora_alpha=6, target_modules=[], target_parameters=targets, **settings
+    )
+
+
+def results(model, inputs):
+    """The experts' output, and the gradients of their inputs and adapters."""
+    experts, (x, ids, weights) = tiny.moe_block(model.get_base_model()).experts, inputs
+    out = experts(x.requires_grad_(), ids, weights.requires_grad_())
+    trained = [parameter for parameter in experts.parameters() if parameter.requires_grad]
+    return out, *torch.autograd.grad(out.float().square().sum(), (x, weights, *trained))
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "second"),
+    [
+        ("qwen3_moe", BOTH, False),
+        ("qwen3_moe", BOTH[1:], True),
+        ("gpt_oss", BOTH, False),
+        ("nemotron_h", ["experts.up_proj"], False),
+    ],
+)
+def test_gradients_match_peft_and_no_weight_is_merged(family, targets, second, device):
+    model = peft.get_peft_model(tiny.make_model(family), lora(targets)).to(device)
+    if second:
+        model.add_adapter("second", lora(targets, r=2, use_rslora=True))
+        model.base_model.set_adapter(["default", "second"])
+    inputs = torch.randn(5, HIDDEN, device=device), *routing(5, device)
+    expected = results(model, inputs)
+    model.set_experts_implementation("moe")
+    with Calls() as calls:
+        actual = results(model, inputs)
+    assert len(actual) == 3 + 2 * len(targets) * (1 + second)
+    assert max(map(relative_error, actual, expected)) < 1e-4
+    experts = tiny.moe_block(model.get_base_model()).experts
+    assert all(calls.saw(getattr(experts.get_base_layer(), t.split(".")[1])) for t in targets)
+    with model.disable_adapter(), torch.no_grad():
+        assert relative_error(experts(*inputs), expected[0]) > 0.01
+
+
+def test_adapters_train_over_packed_experts(plain):
+    model = peft.get_peft_model(tiny.make_model("qwen3_moe").bfloat16(), lora())
+    inputs = torch.randn(5, HIDDEN).bfloat16(), *routing(5, "cpu")
+    expected = results(copy.deepcopy(model).float(), (inputs[0].float(), *inputs[1:]))
+    moe.quantize_experts(model, "bf12")
+    assert max(map(relative_error, results(model, inputs), expected)) < 0.02
+
+
+def test_packing_before_peft_names_the_order(plain):
+    model = moe.quantize_experts(tiny.make_model("qwen3_moe").bfloat16(), "nvfp4")
+    with pytest.raises(ValueError, match=r"get_peft_model\(\), and then"):
+        peft.get_peft_model(model, lora())(torch.tensor([[1]]))
+
+
+def test_trainer_gives_the_adapters_that_it_gives_the_stock_model(tmp_path, plain):
+    pytest.importorskip("accelerate")
+    stock = peft.get_peft_model(tiny.make_model("qwen3_moe"), lora(init_lora_weights=True))
+    model = copy.deepcopy(stock)
+    model.set_experts_implementation("moe")
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(64, (4, 6))]
+    settings = {"max_steps": 2, "optim": "sgd", "learning_rate": 1.0, "use_cpu": True}
+    settings |= {"gradient_checkpointing": True, "save_strategy": "no", "report_to": []}
+    saved = []
+    for one in (stock, model):
+        arguments = transformers.TrainingArguments(tmp_path, **settings)
+        transformers.Trainer(one, arguments, train_dataset=data).train()
+        one.save_pretrained(tmp_path)
+        saved.append(peft.load_peft_weights(tmp_path, "cpu"))
+        saved[-1] = {name: tensor.clone() for name, tensor in saved[-1].items()}
+    assert saved[0].keys() == saved[1].keys() and all(t.any() for t in saved[0].values())
+    assert max(relative_error(saved[1][name], saved[0][name]) for name in saved[0]) < 1e-4
