@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from moe.activations import IDENTITY
 from moe.formats.device.operands import Rows
 from moe.kernels.down import project_and_combine, project_down
-from moe.kernels.grad_hidden import through_down
 from moe.kernels.grad_weight import weight_gradient
 from moe.kernels.prepare import fp8_group, prepare
 from moe.kernels.schedule import PassContext
@@ -75,7 +75,7 @@ class Stages:
         return project_down(hidden, down, inputs.x.dtype, context, tile)
 
     def _grad_hidden(self, inputs: Any, context: PassContext, tile: Tile) -> Any:
-        return through_down(inputs.x, inputs.experts.down, context, tile)
+        return project_up(inputs.x, inputs.experts.down.transposed(), IDENTITY, context, tile)
 
     def _grad_input(self, inputs: Any, context: PassContext, tile: Tile) -> Any:
         weights = inputs.experts.gate_up.transposed()
