@@ -2,10 +2,12 @@
 
 import shutil
 import zipfile
+from importlib.metadata import distributions
 
 import pytest
 
 import moe
+from moe.integrations.vllm.plugin import register
 from tests.support.paths import ROOT
 from tests.support.processes import first_on_path, run_process, run_python
 
@@ -42,6 +44,12 @@ def test_the_wheel_holds_every_module_config_and_table(site):
 
 def test_the_wheel_has_the_librarys_version(site):
     assert (site / f"moe_triton-{moe.__version__}.dist-info").is_dir()
+
+
+def test_the_wheel_offers_vllm_its_plugin(site):
+    (found,) = distributions(path=[str(site)])
+    (plugin,) = found.entry_points.select(group="vllm.general_plugins")
+    assert plugin.load() is register
 
 
 @pytest.mark.compiles

@@ -1,0 +1,1 @@
+"""`vllm serve MODEL --moe-backend moe`, or `moe_bf12`."""
