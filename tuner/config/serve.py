@@ -2,20 +2,28 @@
 
 # ruff: noqa: RUF009 (the calls return dataclass fields)
 
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
 from tuner.config.fields import as_list, counts_field, name_field, names_field, path_field
 from tuner.errors import TunerError
 
+ENGINES = ("transformers", "vllm")
+BACKENDS = ("default", "triton", "moe", "moe_bf12")
 CONTENDERS = ("default", "untuned", "tuned")
 COMPILE_MODES = ("graphs", "inductor", "none")
+_ONLY_FOR = {
+    "transformers": ("contenders", "compile"),
+    "vllm": ("backends", "waves", "vllm_args", "side_by_side", "start_timeout_s"),
+}
 
 
 @dataclass
 class ServeOptions:
     """The `serve.*` overrides."""
 
+    engine: str = name_field("transformers")
     weights: str | None = path_field()  # a checkpoint's folder or hub id
     layers: int | None = None  # keep only the first so many
     input_len: int = 256
@@ -25,17 +33,38 @@ class ServeOptions:
     compile: str | None = name_field()  # how decoding steps run: graphs on a GPU, none on the CPU
     contenders: list[str] = names_field(list(CONTENDERS))
     device: str | None = name_field()  # "cpu" tries the benchmark out without a GPU
+    # The rest are for engine=vllm.
+    backends: Any = names_field()  # None takes all that suit the dtype
+    waves: int = 2  # A timed run sends this many requests for each that may be in flight.
+    vllm_args: str | None = path_field()  # more words for every `vllm serve`
+    side_by_side: bool | None = None  # None starts as many servers together as fit
+    start_timeout_s: float = 1200.0
 
     @property
     def concurrencies(self) -> list[int]:
         return as_list(self.concurrency)
 
+    @property
+    def backend_names(self) -> list[str] | None:
+        return None if self.backends is None else as_list(self.backends)
+
+    @property
+    def vllm_words(self) -> list[str]:
+        try:
+            return shlex.split(self.vllm_args or "")
+        except ValueError as error:
+            raise TunerError(
+                f"serve.vllm_args={self.vllm_args}: {error}; quote it as for a shell"
+            ) from None
+
     def check(self) -> None:
+        self._check_engine()
         if not self.concurrencies or any(type(n) is not int or n < 1 for n in self.concurrencies):
             raise TunerError(
                 f"serve.concurrency={self.concurrency}: give counts of 1 or more, as in [1,16,64]"
             )
-        for name, least in (("layers", 1), ("input_len", 2), ("output_len", 2), ("rounds", 1)):
+        lower_bounds = {"layers": 1, "input_len": 2, "output_len": 2, "rounds": 1, "waves": 1}
+        for name, least in lower_bounds.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise TunerError(f"serve.{name}={value}: use {least} or more")
         if self.compile not in (None, *COMPILE_MODES):
@@ -48,3 +77,20 @@ class ServeOptions:
             raise TunerError(
                 f"serve.device={self.device}: use cpu, or choose a GPU with CUDA_VISIBLE_DEVICES"
             )
+
+    def _check_engine(self) -> None:
+        if self.engine not in ENGINES:
+            raise TunerError(f"serve.engine={self.engine}: use {' or '.join(ENGINES)}")
+        defaults = ServeOptions()
+        for engine, names in _ONLY_FOR.items():
+            for name in names:
+                if engine != self.engine and getattr(self, name) != getattr(defaults, name):
+                    raise TunerError(
+                        f"serve.{name} is for serve.engine={engine}, and this is {self.engine}: "
+                        f"use {', '.join(f'serve.{own}' for own in _ONLY_FOR[self.engine])}"
+                    )
+        backends = self.backend_names
+        if backends is not None and (not backends or any(b not in BACKENDS for b in backends)):
+            raise TunerError(f"serve.backends={self.backends}: choose from {', '.join(BACKENDS)}")
+        if not self.start_timeout_s > 0:
+            raise TunerError(f"serve.start_timeout_s={self.start_timeout_s}: use a number above 0")

@@ -1,4 +1,4 @@
-"""`mode=serve`: a whole transformers model generating text, on each experts implementation."""
+"""`mode=serve`: a whole model generating text, in transformers or vLLM, on each set of kernels."""
 
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,10 @@ def run(job: "Job") -> str:
     from moe.hf.source import require
 
     require("transformers", "mode=serve")
+    if job.serve.engine == "vllm":
+        from tuner.serve.vllm.runner import run_servers
+
+        return run_servers(job)
     from tuner.serve.runner import run_serving
 
     with torch.cuda.device(job.device or -1):

@@ -51,7 +51,7 @@ def build_model(job: Job, device: torch.device) -> Any:
     return model.eval()
 
 
-def make_config(job: Job) -> Any:
+def make_config(job: Job, cut: bool = True) -> Any:
     source = job.serve.weights or job.hf_model
     if source is None and job.model not in ARCHITECTURES:
         raise TunerError(
@@ -74,7 +74,7 @@ def make_config(job: Job) -> Any:
     config = CONFIG_MAPPING[model_type].from_dict(fields)
     text = config.get_text_config()
     _resize(text, job)
-    if job.serve.layers is not None:
+    if cut and job.serve.layers is not None:
         _keep_layers(text, job.serve.layers)
     return config
 

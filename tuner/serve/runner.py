@@ -1,11 +1,7 @@
 """Runs every contender at every concurrency on one model, and saves each result as it comes."""
 
-import json
-import os
-import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,15 +9,15 @@ import transformers
 from torch import Tensor
 
 from moe.integrations.transformers import plugin
-from moe.tables.files import write_atomically
 from moe.tables.lookup import table_paths, tables_from
 from tuner.config.job import Job
 from tuner.config.schema import CONTENDERS
 from tuner.errors import TunerError
-from tuner.output import base_versions, safe_name
+from tuner.output import base_versions
 from tuner.serve import report
 from tuner.serve.measure import Metrics, Round, measure
 from tuner.serve.model import build_model, find_experts, weights_of
+from tuner.serve.results import new_path, save
 
 
 def run_serving(job: Job) -> str:
@@ -32,7 +28,7 @@ def run_serving(job: Job) -> str:
     print(f"Building {job.model} on {device}...", flush=True)
     model = build_model(job, device)
     default = model.get_experts_implementation()
-    record, path = _describe(job, model, compile), _new_path(job)
+    record, path = _describe(job, model, compile), new_path(job)
     print(report.heading(record), flush=True)
     for concurrency in options.concurrencies:
         prompts, baseline = _prompts(job, model, concurrency), None
@@ -48,8 +44,7 @@ def run_serving(job: Job) -> str:
                 baseline = rounds if contender == "default" else baseline
                 result |= _figures(rounds, baseline, options.input_len)
             record["results"].append(result)
-            write_atomically(path.with_suffix(".json"), json.dumps(record, indent=2) + "\n")
-            write_atomically(path, report.document(record))
+            save(path, record, report.document(record))
         print(f"\n{report.table(record['results'], concurrency)}", flush=True)
     print(f"\nSaved in {path}, and as JSON beside it.")
     return report.summary(record["results"])
@@ -135,10 +130,3 @@ def _notes(job: Job, model: Any, on_gpu: bool) -> list[str]:
             else "No table was found, so tuned equals untuned: run this with mode=tune first"
         )
     return notes
-
-
-def _new_path(job: Job) -> Path:
-    """Jobs of one sweep may start in the same second."""
-    model = safe_name(Path(job.model).name)
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    return job.out / "serve" / f"{model}-{job.format}-{stamp}.md"

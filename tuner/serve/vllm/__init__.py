@@ -1,0 +1,1 @@
+"""`serve.engine=vllm`: real `vllm serve` processes, timed by `vllm bench serve`."""
