@@ -1,10 +1,12 @@
 """The tiles for a call: from a tuned table if one covers it, else from the cost model."""
 
+import glob
 import logging
 import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +27,7 @@ SHIPPED = Path(__file__).parent / "shipped"
 _REACH = 3  # Between two distant entries, each serves counts up to this factor from its own.
 
 _log = logging.getLogger("moe")
+_read_shipped = cache(read_table)
 
 
 class _Places(NamedTuple):
@@ -56,6 +59,14 @@ def tiles_for(
 def tuned_tiles(shape: Shape, tokens: int, gpu: Gpu, pass_name: str = "forward") -> Tiles | None:
     """A table's tiles for the call, or None if no table covers it."""
     return _from_tables(_sources(_where(), shape, gpu), shape, tokens, gpu, pass_name, frozenset())
+
+
+def shipped_tiles(shape: Shape, tokens: int, gpu: Gpu, pass_name: str = "forward") -> list[Tiles]:
+    """What won for this call in the shipped tables of any GPU, if it can run on this one."""
+    start, end = table_name(shape, replace(gpu, name="\0")).split("\0")
+    paths = sorted(SHIPPED.glob(f"{glob.escape(start)}*{glob.escape(end)}"))
+    entries = filter(None, (_read_shipped(path).get((tokens, pass_name)) for path in paths))
+    return [entry.tiles for entry in entries if not pass_refusal(entry.tiles, shape, tokens, gpu)]
 
 
 def table_paths(shape: Shape, gpu: Gpu) -> list[Path]:
@@ -91,7 +102,7 @@ def tables_from(folders: Iterable[Path | str], shipped: bool = True) -> Iterator
 
 def forget() -> None:
     """Read the files again. A CUDA graph keeps the tiles that it was captured with."""
-    for cached in (_tiles_for, _sources, _read_folder):
+    for cached in (_tiles_for, _sources, _read_folder, _read_shipped):
         cached.cache_clear()
 
 

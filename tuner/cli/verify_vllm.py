@@ -5,11 +5,11 @@ python -m tuner.cli.verify_vllm "model=glm45 tp=8" "model=hunyuan3 ep=4"
 Each argument holds one job's overrides. It needs vLLM and a GPU. A finished job resumes at once.
 """
 
-import argparse
 import logging
 import os
 from typing import Any
 
+from tuner.cli.jobs import overrides_of, parser_for
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
 from tuner.targets.vllm import VllmTarget
@@ -40,18 +40,16 @@ def check(target: VllmTarget, clock: Clock) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "python -m tuner.cli.verify_vllm",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("jobs", nargs="+", help="one job's overrides, in quotes")
+    parser = parser_for("tuner.cli.verify_vllm", __doc__)
     jobs = parser.parse_args().jobs
     start_server(PRELOAD)
     os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
     logging.basicConfig()
     try:
-        targets = [VllmTarget(compose_job([*job.split(), "target=vllm"])) for job in jobs]
+        targets = [
+            VllmTarget(compose_job(overrides_of(job, "target=vllm server.compare=false")))
+            for job in jobs
+        ]
         for target in targets:  # One process, so that the workers import vLLM once.
             tune(target)
         clock = GraphClock()

@@ -66,6 +66,7 @@ def make_job(composed: DictConfig, choices: Mapping[str, Any], overrides: Sequen
         mode=config.mode,
         routing=config.routing,
         max_trials=config.max_trials,
+        hints=config.hints,
         budget_s=config.budget_s,
         timeout_s=config.timeout_s,
         workers=config.workers,

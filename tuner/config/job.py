@@ -54,6 +54,7 @@ class Job:
     bench: BenchOptions = field(default_factory=BenchOptions)
     serve: ServeOptions = field(default_factory=ServeOptions)
     server: ServerOptions = field(default_factory=ServerOptions)
+    hints: bool = True  # whether the best tiles are also tried under cache hints
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:

@@ -95,6 +95,8 @@ class ServerOptions:
     fused_shared_expert: bool | None = None
     # The Triton release that SGLang will run on, which names its folder. Unset, the installed one.
     triton_version: str | None = path_field()
+    # Whether a measuring job for vLLM ends by timing its default back end and this library's.
+    compare: bool = True
 
 
 @dataclass
@@ -112,6 +114,7 @@ class Config:
     mode: str = name_field("tune")
     routing: str = path_field("uniform")
     max_trials: int | None = None
+    hints: bool = True
     budget_s: float | None = None
     timeout_s: float = 30.0
     workers: int | None = None

@@ -80,6 +80,10 @@ class Target(ABC):
         the same answer.
         """
 
+    def likely(self, cell: Cell) -> Sequence[Choice]:
+        """What `propose` will answer first if the default works. It is compiled meanwhile."""
+        return ()
+
     def checks_skew(self, cell: Cell) -> bool:
         """Whether a choice that beats the default must also keep up with it under skew."""
         return False

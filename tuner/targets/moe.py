@@ -2,10 +2,9 @@
 
 import math
 import shlex
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -24,37 +23,15 @@ from moe.tables.table import (
 )
 from moe.tiles.candidates import hint_variants
 from moe.tiles.cost import predict_us
-from moe.tiles.ranking import RankedTiles, best, default_tiles, families
+from moe.tiles.ranking import RankedTiles, best, default_tiles
 from moe.tiles.tile import Tile
 from tuner.errors import TunerError
 from tuner.targets.base import LAYER, Cell, Choice, Result, Target, Variant
+from tuner.targets.shortlist import TileSet, diagonal, shortlists
 from tuner.timing import Run
 from tuner.workload.batches import Batch
 from tuner.workload.gradients import backward_error, bind_backward
 from tuner.workload.routing import routing_identity
-
-_FAR_BEHIND = 1.6  # A pass predicted to take this many times as long as the best is not tried.
-_SIBLING_HANDICAP = 1.025
-
-
-class TileSet(dict[str, Tile]):
-    """A tile for each GEMM of a pass. It is never changed, so it can be a key."""
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(frozenset(self.items()))
-
-    def __str__(self) -> str:
-        return "; ".join(f"{name}: {tile}" for name, tile in self.items())
-
-    @property
-    def sorts(self) -> bool:
-        return next(iter(self.values())).sorts
-
-    def swapped(self, name: str, tile: Tile) -> "TileSet":
-        return TileSet({**self, name: tile})
-
-
-_Rival = tuple[float, TileSet, Tile]  # the predicted time of a family's head with one tile changed
 
 
 class MoeTarget(Target):
@@ -68,10 +45,10 @@ class MoeTarget(Target):
     def propose(self, cell: Cell, times: Mapping[TileSet, float]) -> Sequence[TileSet]:
         """In each family, vary one GEMM at a time; then put the winners together."""
         proposed: list[TileSet] = []
-        for family in self._shortlists(cell):
+        for family in _shortlists(self, cell):
             sorts = TileSet(best(family)).sorts
             working = (c for c in times if c.sorts == sorts and times[c] < math.inf)
-            untried = (choice for choice in _diagonal(family) if choice not in times)
+            untried = (choice for choice in diagonal(family) if choice not in times)
             base = next(working, None) or next(untried, None)
             if base is None:
                 continue
@@ -81,6 +58,9 @@ class MoeTarget(Target):
                 TileSet({name: min(varied[name], key=times.__getitem__)[name] for name in family})
             ]
         return proposed
+
+    def likely(self, cell: Cell) -> Sequence[TileSet]:
+        return self.propose(cell, {self.default(cell): 1.0})
 
     def checks_skew(self, cell: Cell) -> bool:
         return self.job.routing == "uniform" and cell.pass_name == "forward" and cell.tokens > 1
@@ -93,7 +73,7 @@ class MoeTarget(Target):
         ]
 
     def ranked(self, cell: Cell) -> Sequence[TileSet]:
-        found = [choice for family in self._shortlists(cell) for choice in _diagonal(family)]
+        found = [choice for family in _shortlists(self, cell) for choice in diagonal(family)]
         return [self.default(cell), *sorted(found, key=lambda c: self.predicted_us(cell, c))]
 
     def predicted_us(self, cell: Cell, choice: TileSet) -> float:
@@ -147,27 +127,11 @@ class MoeTarget(Target):
         routing = routing_identity(job.routing, job.shape) if job.device else "uniform"
         return Provenance(job.source, job.gpu.name, triton.__version__, kernel_revision(), routing)
 
-    def _shortlists(self, cell: Cell) -> list[RankedTiles]:
-        """The families cut down to `max_trials` tiles a GEMM in all, the default's among them."""
-        default, job = self.default(cell), self.job
-        found = families(job.shape, cell.tokens, job.gpu, cell.pass_name)
-        heads = {TileSet(best(family)): family for family in found}
-        heads = {default if h.sorts == default.sorts else h: f for h, f in heads.items()}
-        limit = _FAR_BEHIND * self.predicted_us(cell, default)
-        order = sorted(heads, key=lambda head: head != default)
-        live = [head for head in order if self.predicted_us(cell, head) <= limit]
-        lists = {head: {name: [head[name]] for name in head} for head in live[: self.max_trials]}
-        for name in default:
-            rivals = [
-                (self.predicted_us(cell, head.swapped(name, tile)), head, tile)
-                for head in lists
-                for tile in heads[head][name]
-                if tile != head[name]
-            ]
-            near = [rival for rival in rivals if rival[0] <= limit]
-            for _, head, tile in _varied(near)[: self.max_trials - len(lists)]:
-                lists[head][name].append(tile)
-        return [{name: tuple(tiles) for name, tiles in each.items()} for each in lists.values()]
+
+@lru_cache(maxsize=1024)
+def _shortlists(target: MoeTarget, cell: Cell) -> list[RankedTiles]:
+    """Kept outside the target, which is pickled for every compilation."""
+    return shortlists(target.job, cell, target.max_trials)
 
 
 def resolve(target: Target, cell: Cell, choice: Choice) -> tuple[Target, Choice]:
@@ -177,23 +141,6 @@ def resolve(target: Target, cell: Cell, choice: Choice) -> tuple[Target, Choice]
     job = target.job
     with tables_from(job.layer_folders):
         return MoeTarget(job), TileSet(tiles_for(job.shape, cell.tokens, job.gpu))
-
-
-def _diagonal(family: RankedTiles) -> Iterator[TileSet]:
-    """All GEMMs' best tiles, then their second best, and so on."""
-    for rank in range(max(map(len, family.values()))):
-        yield TileSet({name: tiles[min(rank, len(tiles) - 1)] for name, tiles in family.items()})
-
-
-def _varied(rivals: list[_Rival]) -> list[_Rival]:
-    """Best first, but behind other kinds after a while: the model errs alike on like tiles."""
-    earlier: Counter[tuple[str, bool, bool]] = Counter()
-    handicapped = []
-    for us, head, tile in sorted(rivals, key=lambda rival: rival[0]):
-        kind = tile.kernel, tile.swap, tile.widen
-        handicapped.append((us * _SIBLING_HANDICAP ** earlier[kind], head, tile))
-        earlier[kind] += 1
-    return sorted(handicapped, key=lambda rival: rival[0])
 
 
 def _hint_kind(tile: Tile) -> str:

@@ -5,8 +5,8 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from tuner.targets.base import Cell, Choice, Target
 from tuner.timing import Clock
 from tuner.tune import session
 from tuner.tune.journal import OUT_OF_MEMORY
+from tuner.tune.rig import Turns
 from tuner.tune.search import Race, Trial
 from tuner.workers.compile_pool import Built, CompilePool
 from tuner.workers.processes import Queue, Worker, WorkerError
@@ -42,8 +43,9 @@ class Measurer:
         worker: Worker,
         clock: Callable[[], Clock],
         explore_until: float,
+        turns: Turns,
     ) -> None:
-        self.target, self._pool, self._clock = target, pool, clock
+        self.target, self._pool, self._clock, self._turns = target, pool, clock, turns
         self._queue, self._explore_until = Queue([worker]), explore_until
         self._order = {cell: index for index, cell in enumerate(target.cells())}
         self._opened = False
@@ -56,6 +58,14 @@ class Measurer:
         """Allocate the weights, and let the target learn what it must from its server."""
         async with self._queue.borrow(-1) as worker:
             await self._open(worker)
+
+    async def compile_ahead(self) -> None:
+        """Keep the pool busy while the GPU is set up and the defaults are timed."""
+        builds = []
+        for cell, priority in self._order.items():
+            if likely := self.target.likely(cell):
+                builds.append(build(self._pool, self.target, cell, likely, priority + 0.5))
+        await asyncio.gather(*builds)
 
     async def __call__(self, race: Race) -> Mapping[Choice, Trial]:
         trials = await self._build_and_time(race)
@@ -144,11 +154,13 @@ class Measurer:
         if self._opened and worker.alive:
             return
         try:
-            with self._counting("setting up"):
+            async with self._using("setting up"):
                 if worker.alive and not await worker.call(session.release, timeout_s=_SET_UP_S):
                     worker.stop()
                 args = self.target, self._clock, self.target.preloads and not self._opened
                 self.target = await worker.call(session.start, *args, timeout_s=_SET_UP_S)
+            async with self._using("timing"):
+                await worker.call(session.measure_ceilings, timeout_s=_SET_UP_S)
         except WorkerError as error:
             worker.stop()
             if worker.method != "spawn" and re.search("fork|initialization error", str(error)):
@@ -159,17 +171,18 @@ class Measurer:
         self._opened = True
 
     async def _call(self, worker: Worker, activity: str, function: Any, *args: Any) -> Any:
-        try:
-            with self._counting(activity):
+        async with self._using(activity):
+            try:
                 return await worker.call(function, *args, timeout_s=self.target.job.timeout_s)
-        except WorkerError:
-            worker.stop()  # After an illegal access, every later call would fail too.
-            raise
+            except WorkerError:
+                worker.stop()  # After an illegal access, every later call would fail too.
+                raise
 
-    @contextmanager
-    def _counting(self, activity: str) -> Iterator[None]:
-        started = time.monotonic()
-        try:
-            yield
-        finally:
-            self.seconds[activity] += time.monotonic() - started
+    @asynccontextmanager
+    async def _using(self, activity: str) -> AsyncIterator[None]:
+        async with self._turns.alone() if activity == "timing" else self._turns.shared():
+            started = time.monotonic()
+            try:
+                yield
+            finally:
+                self.seconds[activity] += time.monotonic() - started

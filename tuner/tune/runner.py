@@ -2,10 +2,10 @@
 
 import asyncio
 import math
+import sys
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from functools import cache
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from itertools import starmap
 
 from moe.tiles.cost import floor_us
 from moe.tiles.counts import expected_blocks
@@ -14,59 +14,91 @@ from tuner.errors import TunerError
 from tuner.targets import get_target
 from tuner.targets.base import LAYER, Cell, Choice, Result, Target
 from tuner.timing import Ceilings, Clock, GraphClock
-from tuner.tune import PRELOAD, report
+from tuner.tune import report
 from tuner.tune.journal import Journal
 from tuner.tune.measure import Measurer, build
 from tuner.tune.report import Outcome
+from tuner.tune.rig import Rig, log_path
 from tuner.tune.search import Race, Timer, Trial, search
-from tuner.workers.compile_pool import CompilePool, compile_workers
 from tuner.workers.processes import Worker
 
 _EXPLORING_SHARE = 0.75  # of a budget; the rest is for the finals
 _CLOSING_S = 4.0  # of a budget, for the report and the exit
-_COMPILING_MULTIPLE = 4  # A compilation may take this many times as long as a run.
 
 
 def run_tuning(job: Job, started: float | None) -> str:
-    outcome = tune(get_target(job), started)
-    if outcome.ended == "interrupted":
-        raise KeyboardInterrupt
-    if not outcome.ended and all(result.source == "untuned" for result in outcome.results):
-        raise TunerError(f"no candidate worked: see {_log(job)}")
-    gain = f", {outcome.speed_up:.3f}x the default" if outcome.speed_up else ""
-    state = f", {outcome.ended}" if outcome.ended else ""
-    return f"{job.source}{gain}, {outcome.seconds:.0f} s{state}: {outcome.target.path()}"
+    return _summary(tune(get_target(job), started))
 
 
 def tune(
     target: Target, started: float | None = None, clock: Callable[[], Clock] = GraphClock
 ) -> Outcome:
     """Search, write the table and the report, and print the results. Ctrl-C ends it early."""
-    run = _Run(target, time.monotonic() if started is None else started, clock)
+    run = _Run(target, time.monotonic() if started is None else started, clock, Rig(target.job))
     print(*report.heading(target), sep="\n", flush=True)
+
+    async def work() -> None:
+        async with run.rig.measuring.borrow(0) as worker:
+            await run.all_cells(worker)
+
     try:
-        asyncio.run(run.all_cells())
+        asyncio.run(work())
     except KeyboardInterrupt:
         run.outcome.ended = "interrupted"
     run.finish()
-    report.publish(run.outcome)
     return run.outcome
 
 
+def tune_together(
+    targets: Sequence[Target], at_once: int, clock: Callable[[], Clock] = GraphClock
+) -> list[str | TunerError]:
+    """Tune `at_once` jobs at a time on one GPU. Each gives its summary, or why it failed."""
+    rig = Rig(targets[0].job, at_once)
+
+    async def work(rank: int, target: Target) -> str | TunerError:
+        try:
+            async with rig.measuring.borrow(rank) as worker:
+                run = _Run(target, time.monotonic(), clock, rig, rank)
+                await run.all_cells(worker, progress=False)
+            print("", *report.heading(target), sep="\n")
+            run.finish()
+            return _summary(run.outcome)
+        except TunerError as error:
+            print(f"error: {target.job.title}: {error}", file=sys.stderr, flush=True)
+            return error
+
+    async def all_jobs() -> list[str | TunerError]:
+        return await asyncio.gather(*starmap(work, enumerate(targets)))
+
+    return asyncio.run(all_jobs())
+
+
+def _summary(outcome: Outcome) -> str:
+    job = outcome.target.job
+    if outcome.ended == "interrupted":
+        raise KeyboardInterrupt
+    if not outcome.ended and all(result.source == "untuned" for result in outcome.results):
+        raise TunerError(f"no candidate worked: see {log_path(job)}")
+    gain = f", {outcome.speed_up:.3f}x the default" if outcome.speed_up else ""
+    state = f", {outcome.ended}" if outcome.ended else ""
+    return f"{job.source}{gain}, {outcome.seconds:.0f} s{state}: {outcome.target.path()}"
+
+
 class _Run:
-    def __init__(self, target: Target, started: float, clock: Callable[[], Clock]) -> None:
-        self.job, self.started, self.clock = target.job, started, clock
+    def __init__(
+        self, target: Target, started: float, clock: Callable[[], Clock], rig: Rig, rank: int = 0
+    ) -> None:
+        self.job, self.started, self.clock, self.rig = target.job, started, clock, rig
         self.outcome = Outcome(target)
         self.cells = target.cells()
         self.results: dict[Cell, Result] = {}
         budget = self.job.budget_s or math.inf
         usable = budget - min(_CLOSING_S, budget / 4)
         self.deadline, self.explore_until = started + usable, started + usable * _EXPLORING_SHARE
-        workers, self.worker = _workers(self.job.workers, _log(self.job))
-        timeout_s = self.job.timeout_s * _COMPILING_MULTIPLE
-        self.pool = CompilePool(workers, self.job.gpu, bool(self.job.device), timeout_s)
+        self.pool = rig.pool(self.job, rank)
 
-    async def all_cells(self) -> None:
+    async def all_cells(self, worker: Worker, progress: bool = True) -> None:
+        self.worker, self.progress = worker, progress
         left = None if self.deadline == math.inf else self.deadline - time.monotonic()
         try:
             await asyncio.wait_for(self._by_source(), left)
@@ -77,7 +109,7 @@ class _Run:
             await self.pool.close()
 
     def finish(self) -> None:
-        """Fill in the cells that did not end, so that the file is complete."""
+        """Fill in the cells that did not end, so that the file is complete; and report."""
         outcome = self.outcome
         outcome.results = [
             self.results.get(cell) or Result(cell, outcome.target.default(cell), "untuned")
@@ -88,6 +120,7 @@ class _Run:
             self.pool.seconds,
             time.monotonic() - self.started,
         )
+        report.publish(outcome)
 
     async def _by_source(self) -> None:
         target = self.outcome.target
@@ -99,13 +132,20 @@ class _Run:
             await self._measure(target)
 
     async def _measure(self, target: Target) -> None:
-        measurer = Measurer(target, self.pool, self.worker, self.clock, self.explore_until)
+        measurer = Measurer(
+            target, self.pool, self.worker, self.clock, self.explore_until, self.rig.turns
+        )
         self.outcome.gpu_seconds = measurer.seconds
         target.versions()  # It refuses a server that is not installed.
         if target.preloads:
             await _together(measurer.open(), self.pool.preload(target.preload))
             self.outcome.target = measurer.target
-        await _together(measurer.open(), self._search(measurer))
+        ahead = asyncio.ensure_future(measurer.compile_ahead())
+        try:
+            await _together(measurer.open(), self._search(measurer))
+        finally:
+            ahead.cancel()
+            await asyncio.gather(ahead, return_exceptions=True)
         if measurer.cut_short:
             self.outcome.ended = "out of budget"
 
@@ -139,17 +179,8 @@ class _Run:
         result = await work
         self.results[result.cell] = result
         self.outcome.target.write(list(self.results.values()))
-        report.show_progress(result, len(self.results), len(self.cells), self.started)
-
-
-@cache
-def _workers(count: int | None, log: Path) -> tuple[list[Worker], Worker]:
-    """The compiling pool and the measuring worker. They live on, for a multirun's next job."""
-    return compile_workers(count, log, PRELOAD), Worker(log, PRELOAD)
-
-
-def _log(job: Job) -> Path:
-    return job.out / "logs" / "workers.log"
+        if self.progress:
+            report.show_progress(result, len(self.results), len(self.cells), self.started)
 
 
 async def _together(*work: Awaitable[None]) -> None:

@@ -53,7 +53,8 @@ async def search(target: Target, cell: Cell, timer: Timer, extras: Sequence[Choi
         rivals = await _sound_under_skew(cell, rivals, default, timer)
     rivals = rivals[:_FINALISTS]
     leader = min([anchor, *rivals], key=times.__getitem__)
-    hinted = await _best_hint(target, cell, leader, timer) if target.max_trials > 1 else []
+    hints = target.job.hints and target.max_trials > 1
+    hinted = await _best_hint(target, cell, leader, timer) if hints else []
     finals = await timer(Race(cell, "final", [anchor, *rivals, *hinted, *extras], anchor))
     winner = anchor
     # A later group must win beyond the noise, so ties go to the default, and then to no hint.

@@ -10,7 +10,7 @@ from moe.kernels.hopper import HopperUnavailableError
 from tuner.errors import one_line
 from tuner.targets.base import Cell, Choice, Target
 from tuner.targets.moe import resolve
-from tuner.timing import ROUNDS, Clock, Lap, Timing, take_turns
+from tuner.timing import ROUNDS, Ceilings, Clock, Lap, Timing, take_turns
 from tuner.tune.journal import OUT_OF_MEMORY
 from tuner.workload.batches import Workload
 
@@ -33,7 +33,7 @@ def dry_run(target: Target, cell: Cell, choice: Choice) -> None:
 class _Session:
     def __init__(self, target: Target, clock: Callable[[], Clock]) -> None:
         self.target, self.clock = target, clock()
-        self.rates = self.clock.ceilings().rates(target.job.format)
+        self.rates = Ceilings.datasheet(target.job.gpu).rates(target.job.format)
         self.workload = target.job.workload()
         self.laps: dict[Choice, Lap] = {}
 
@@ -57,7 +57,14 @@ def start(target: Target, clock: Callable[[], Clock], prepare: bool) -> Target:
     torch.set_num_threads(1)  # The cores are busy compiling.
     target.preload()  # A restarted worker would do it within a candidate's timeout.
     _sessions.append(_Session(target.prepared() if prepare else target, clock))
+    _finish()
     return _sessions[0].target
+
+
+def measure_ceilings() -> None:
+    """Like `time_laps`, it needs the GPU alone."""
+    (session,) = _sessions
+    session.rates = session.clock.ceilings().rates(session.target.job.format)
 
 
 def load(cell: Cell, choice: Choice, stage: str, first: bool) -> str | None:
@@ -79,6 +86,8 @@ def load(cell: Cell, choice: Choice, stage: str, first: bool) -> str | None:
         return OUT_OF_MEMORY
     except (TritonError, HopperUnavailableError) as refusal:  # It was never launched.
         return one_line(refusal)
+    finally:
+        _finish()
     calls = len(batch.calls) // (1 if stage in ("final", "skewed") else 2)
     session.laps[choice] = session.clock.record(run, calls)
     return None
@@ -92,3 +101,9 @@ def time_laps(cell: Cell, final: bool) -> tuple[dict[Choice, Timing], float | No
     if not final or cell.pass_name != "forward":
         return timings, None
     return timings, session.workload.batch(cell.tokens).floor_us(*session.rates)
+
+
+def _finish() -> None:
+    """Leave the GPU idle, since another job may be next to time on it."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()

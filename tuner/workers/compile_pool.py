@@ -23,6 +23,7 @@ DryRun = Callable[[], object]
 
 NICENESS = 10  # The process that measures must not wait for a core.
 _MOST_WORKERS = 32
+_PRIORITIES = 2**20  # that one job may use
 _TENSOR_MEMORY_COLUMNS = 512
 
 
@@ -40,11 +41,20 @@ def compile_workers(count: int | None, log: Path, preload: str) -> list[Worker]:
 class CompilePool:
     """One job's use of the workers. Its dry runs must be picklable.
 
-    If the GPU is `present`, the kernels are also made ready to launch.
+    If the GPU is `present`, the kernels are also made ready to launch. Jobs that run side by side
+    pass as `shared` the one queue of these workers, and their own rank in it.
     """
 
-    def __init__(self, workers: list[Worker], gpu: Gpu, present: bool, timeout_s: float) -> None:
-        self._workers, self._queue = workers, Queue(workers)
+    def __init__(
+        self,
+        workers: list[Worker],
+        gpu: Gpu,
+        present: bool,
+        timeout_s: float,
+        shared: tuple[Queue, int] | None = None,
+    ) -> None:
+        self._workers = workers
+        self._queue, self._rank = shared or (Queue(workers), 0)
         self._gpu, self._present, self._timeout_s = gpu, present, timeout_s
         self._kernels: dict[str, asyncio.Task[Built]] = {}
         self.seconds = 0.0  # summed over the workers
@@ -102,7 +112,7 @@ class CompilePool:
             return Built(error=f"compiling: {error}")
 
     async def _call(self, priority: float, function: Callable[..., Any], *args: Any) -> Any:
-        async with self._queue.borrow(priority) as worker:
+        async with self._queue.borrow(self._rank * _PRIORITIES + priority) as worker:
             started = time.monotonic()
             try:
                 return await worker.call(function, self._gpu, *args, timeout_s=self._timeout_s)
