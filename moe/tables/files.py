@@ -8,9 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+MOST_BYTES = 64 * 2**20
+MOST_NESTING = 100
+MOST_TOKENS = 2**31 - 1  # as a file's key
+
 
 def read_json(
-    path: Path, remedy: str = "correct it", *, allow_repeats: bool = False
+    path: Path,
+    remedy: str = "correct it",
+    *,
+    allow_repeats: bool = False,
+    most_bytes: int = MOST_BYTES,
 ) -> dict[str, Any]:
     """The JSON object in a file. Any failure is a ValueError that names the file.
 
@@ -18,17 +26,55 @@ def read_json(
         path: The file, in UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
         remedy: What the error advises if the content is at fault.
         allow_repeats: Take the last value of a key that appears twice, and do not refuse it.
+        most_bytes: A larger file is refused unread.
     """
-    try:
-        # Given bytes, json detects the encoding.
-        body = json.loads(path.read_bytes(), object_pairs_hook=None if allow_repeats else _unique)
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}): {remedy}") from None
+    body = parse_json(read_bytes(path, most_bytes), path, remedy, allow_repeats)
     if not isinstance(body, dict):
         raise ValueError(f"{path} holds a {type(body).__name__}, not a JSON object: {remedy}")
     return body
+
+
+def read_bytes(path: Path, most_bytes: int = MOST_BYTES) -> bytes:
+    """A file's content. One that is too large or cannot be read is a ValueError."""
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe or a device
+            data = b"" if size > most_bytes else file.read((size or most_bytes) + 1)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read ({error.strerror}): check the path") from None
+    if max(size, len(data)) > most_bytes:
+        raise ValueError(
+            f"{path} is larger than the limit of {most_bytes >> 20} MiB: check that it is the "
+            "right file, or shorten it"
+        )
+    return data
+
+
+def parse_json(data: bytes, path: Path, remedy: str, allow_repeats: bool = False) -> Any:
+    """The value in `path`'s content."""
+    try:
+        # Given bytes, json detects the encoding.
+        body = json.loads(data, object_pairs_hook=None if allow_repeats else _unique)
+        if _nesting(body) <= MOST_NESTING:
+            return body
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON ({error}): {remedy}") from None
+    except RecursionError:
+        pass
+    raise ValueError(f"{path} is nested deeper than the limit of {MOST_NESTING} levels: {remedy}")
+
+
+def token_count(key: str, least: int) -> int:
+    """A key of a tuned file."""
+    digits = key.strip()
+    if not digits.isdecimal() or len(digits) > 20 or not least <= int(digits) <= MOST_TOKENS:
+        raise ValueError(f'a key must be a token count up to {MOST_TOKENS}, such as "64"')
+    return int(digits)
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `Path.expanduser` raises on a name such as `~old`, which is no user's."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 @contextmanager
@@ -45,7 +91,7 @@ def write_atomically(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.getpid()}-{os.urandom(4).hex()}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
@@ -54,10 +100,18 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def _nesting(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, (dict, list))]:
+        depth += 1
+        level = [v for each in level for v in (each.values() if isinstance(each, dict) else each)]
+    return depth
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     body: dict[str, Any] = {}
     for key, value in pairs:
         if key in body:
-            raise ValueError(f"key {key!r} appears twice")
+            raise ValueError(f"key {key[:40]!r} appears twice")
         body[key] = value
     return body

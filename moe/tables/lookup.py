@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import warnings
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +16,7 @@ import triton
 
 from moe.formats.registry import FORMATS
 from moe.tables import server_files
+from moe.tables.files import user_path
 from moe.tables.table import read_table, table_name
 from moe.tiles.gpu import INTERPRETER, Gpu
 from moe.tiles.limits import pass_refusal
@@ -38,6 +40,7 @@ class _Places(NamedTuple):
 class _Source(NamedTuple):
     path: Path
     entries: dict[str, dict[int, Tiles]]  # by pass and token count; all can run there
+    sizes: dict[str, list[int]]  # each pass's token counts, ascending
     predicted: bool  # none of them was measured
 
 
@@ -86,7 +89,7 @@ def token_counts(shape: Shape, gpu: Gpu) -> list[int]:
 
 def user_folders() -> list[Path]:
     """The folder that the environment names, if it names one."""
-    return [Path(folder).expanduser()] if (folder := os.environ.get(FOLDER_VARIABLE)) else []
+    return [user_path(folder)] if (folder := os.environ.get(FOLDER_VARIABLE)) else []
 
 
 @contextmanager
@@ -145,13 +148,12 @@ def _from_tables(
     without: frozenset[str],
 ) -> Tiles | None:
     for source in sources:
-        entries = source.entries.get(pass_name, {})
-        below = max((size for size in entries if size <= tokens), default=None)
-        above = min((size for size in entries if size >= tokens), default=None)
-        if below is None or above is None:
+        sizes = source.sizes.get(pass_name)
+        if not sizes or not sizes[0] <= tokens <= sizes[-1]:
             continue
+        below, above = sizes[bisect_right(sizes, tokens) - 1], sizes[bisect_left(sizes, tokens)]
         for distance, size in sorted([(above / tokens, above), (tokens / below, below)]):
-            tiles = entries[size]
+            tiles = source.entries[pass_name][size]
             wanted = distance <= _REACH and not any(t.kernel in without for t in tiles.values())
             if wanted and not pass_refusal(tiles, shape, tokens, gpu):
                 return tiles
@@ -165,7 +167,10 @@ def _sources(where: _Where, shape: Shape, gpu: Gpu) -> tuple[_Source, ...]:
     if not isinstance(where, _Places):
         where = _Places(tuple(user_folders()), shipped=True)
         if where.folders and not where.folders[0].is_dir():
-            warnings.warn(f"{FOLDER_VARIABLE}={where.folders[0]} is not a folder", stacklevel=2)
+            remedy = "name the folder that holds the tables, such as outputs/tuned/moe"
+            warnings.warn(
+                f"{FOLDER_VARIABLE}={where.folders[0]} is not a folder: {remedy}", stacklevel=2
+            )
     folders = (*where.folders, *[SHIPPED] * where.shipped)
     read = filter(None, (_read_folder(folder, shape, gpu) for folder in folders))
     found = tuple(sorted(read, key=lambda source: source.predicted))
@@ -198,7 +203,9 @@ def _read_folder(folder: Path, shape: Shape, gpu: Gpu) -> _Source | None:
     elif theirs := server_files.find(folder, shape, gpu):
         path = theirs.path
         entries = {(size, "forward"): theirs.tiles(shape, size) for size in theirs.entries if size}
-    return _Source(path, _runnable(path, entries, shape, gpu), predicted) if entries else None
+    runnable = _runnable(path, entries, shape, gpu)
+    sizes = {pass_name: sorted(found) for pass_name, found in runnable.items()}
+    return _Source(path, runnable, sizes, predicted) if entries else None
 
 
 def _runnable(
@@ -213,10 +220,10 @@ def _runnable(
             tiles = default_tiles(shape, size, gpu, pass_name)
         runnable.setdefault(pass_name, {})[size] = tiles
     if refused:
-        sizes = ", ".join(str(size) for size, _ in refused)
+        sizes = ", ".join(str(size) for size, _ in refused[:20]) + " and more" * (len(refused) > 20)
         warnings.warn(
             f"{path} asks for tiles that cannot run at {sizes} tokens, so the default runs there. "
-            f"At {refused[0][0]}, {refused[0][1]}",
+            f"At {refused[0][0]}, {refused[0][1]}. Correct the file, or tune again",
             stacklevel=2,
         )
     return runnable

@@ -1,15 +1,17 @@
 """Reading the tuned files of vLLM and SGLang."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import triton
 
-from moe.tables.files import read_json
+from moe.tables.files import read_json, token_count
 from moe.tables.server_names import NAME, SERVERS, SGLANG, Server, with_shared_expert
 from moe.tiles.gpu import Gpu
 from moe.tiles.shape import FORWARD, Shape
@@ -38,7 +40,14 @@ class ServerFile:
 
     def entry(self, tokens: int) -> Entry:
         """The servers' rule: the nearest token count, and the earlier one on a tie."""
-        return self.entries[min(self.entries, key=lambda size: abs(size - tokens))]
+        above = bisect_left(self._sizes, (tokens, 0))
+        neighbours = self._sizes[max(above - 1, 0) : above + 1]
+        return self.entries[min(neighbours, key=lambda each: (abs(each[0] - tokens), each[1]))[0]]
+
+    @cached_property
+    def _sizes(self) -> list[tuple[int, int]]:
+        """The token counts in ascending order, each with its place in the file."""
+        return sorted((size, place) for place, size in enumerate(self.entries))
 
     def covers(self, tokens: int) -> bool:
         """Whether a size within a factor of two was tuned, or sizes on both sides."""
@@ -72,22 +81,22 @@ def read(path: Path | str) -> ServerFile:
     path = Path(path)
     name = NAME.fullmatch(path.name)
     if name and name["backend"]:
-        raise ValueError(f"{path} tunes the {name['backend']} back end, which has no Triton tiles")
+        raise ValueError(
+            f"{path} tunes the {name['backend']} back end, which has no Triton tiles: use another"
+        )
     body = read_json(path)
     version = body.pop("triton_version", None)
     is_down = path.stem.endswith("_down")
     entries: dict[int, Entry] = {}
     for key, entry in body.items():
         try:
-            if not key.strip().isdecimal():
-                raise ValueError('a key must be a token count, such as "64"')
-            if int(key) in entries:
+            if (tokens := token_count(key, 0)) in entries:
                 raise ValueError("this token count appears twice: keep one")
             if not is_down or _has_tile(entry):
                 tile_of(entry)
         except ValueError as error:
-            raise ValueError(f"{path}, key {key!r}: {error}") from None
-        entries[int(key)] = entry
+            raise ValueError(f"{path}, key {key[:40]!r}: {error}") from None
+        entries[tokens] = entry
     if not entries:
         raise ValueError(f"{path} holds no entry: tune it again, or remove it")
     beside = path.with_name(f"{path.stem}_down.json")

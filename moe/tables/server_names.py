@@ -18,14 +18,14 @@ DTYPES = {
     "int8": "int8_w8a16",
     "int4": "int4_w4a16",
 }
-_INT4_GROUP = 128
+_GROUP = 128  # of AWQ and GPTQ checkpoints, mostly
 _FP8_BLOCK = 128
 _FINEST_FP8_BLOCK = 32  # The depth of an fp8 matrix instruction.
 
 NAME = re.compile(
-    r"E=(?P<experts>\d+),N=(?P<size>\d+),device_name=(?P<device>[^,/\s]*?)"
+    r"E=(?P<experts>\d{1,9}),N=(?P<size>\d{1,9}),device_name=(?P<device>[^,/\s]*?)"
     r"(?:,dtype=(?P<dtype>\w+?))?"
-    r"(?:,block_shape=\[(?P<rows>\d+),(?P<space> ?)(?P<depth>\d+)\])?"
+    r"(?:,block_shape=\[(?P<rows>\d{1,9}),(?P<space> ?)(?P<depth>\d{1,9})\])?"
     r"(?P<per_channel>,per_channel_quant=True)?(?:,backend=(?P<backend>\w+?))?"
     r"(?P<down>_down)?\.json"
 )
@@ -47,7 +47,7 @@ class Server:
         if shape.format not in DTYPES:
             raise ValueError(
                 f"{self.title}'s Triton kernel has no {shape.format} path, so no tuned file "
-                f"applies: use one of {', '.join(DTYPES)}"
+                f"applies: use target=moe, or dtype= one of {', '.join(DTYPES)}"
             )
         return self._served(shape)
 
@@ -76,11 +76,11 @@ def _stem(shape: Shape, size: int, device: str, comma: str) -> str:
 
 
 def _with_one_group(shape: Shape) -> Shape:
-    """Both servers give the int4 weights of both GEMMs one group size, which divides each depth."""
-    if shape.format != "int4":
+    """Both servers give the integer weights of both GEMMs one group size, which divides each depth."""
+    if shape.format not in ("int4", "int8"):
         return shape
     sizes = shape.up_block[1], shape.down_block[1], shape.hidden_size, shape.intermediate_size
-    block = 1, math.gcd(_INT4_GROUP, *sizes)
+    block = 1, math.gcd(_GROUP, *sizes)
     return replace(shape, up_block=block, down_block=block)
 
 

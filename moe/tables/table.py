@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe.tables.files import locked, read_json, write_atomically
+from moe.tables.files import locked, read_json, token_count, write_atomically
 from moe.tiles.gpu import Gpu
 from moe.tiles.shape import PASSES, Shape
 from moe.tiles.tile import Tile, Tiles
@@ -67,6 +67,11 @@ def code_digest(paths: Iterable[Path]) -> str:
 
 def read_table(path: Path) -> Table:
     body = read_json(path, _REMEDY)
+    if type(version := body.get("format_version")) is int and version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path}: format_version is {version}, and this release reads {FORMAT_VERSION}; "
+            "upgrade it: pip install --upgrade moe-triton"
+        )
     try:
         return _parse(body)
     except ValueError as error:
@@ -123,12 +128,17 @@ def _parse(body: Mapping[str, Any]) -> Table:
     common, table = _provenance(Provenance(), body), {}
     exceptions = _object(body.get("exceptions", {}), "exceptions")
     for key, config in _object(body.get("configs"), "configs").items():
-        if not key.strip().isdecimal() or int(key) < 1:
-            raise ValueError(f"configs has the key {key!r}, which is no token count")
+        try:
+            tokens = token_count(key, 1)
+        except ValueError as error:
+            raise ValueError(f"configs has the key {key[:40]!r}, but {error}") from None
+        key = key.strip()
         differences = _object(exceptions.get(key, {}), f"exceptions.{key}")
         for pass_name, tiles in _passes(config, f"configs.{key}").items():
             own = _object(differences.get(pass_name, {}), f"exceptions.{key}.{pass_name}")
-            table[int(key), pass_name] = Entry(tiles, _provenance(common, own))
+            if (tokens, pass_name) in table:
+                raise ValueError(f"configs has the token count {tokens} twice")
+            table[tokens, pass_name] = Entry(tiles, _provenance(common, own))
     return table
 
 
