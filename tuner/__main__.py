@@ -4,35 +4,37 @@ import difflib
 import os
 import re
 import sys
-from collections.abc import Iterator
-from dataclasses import asdict
 
 import hydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
 from tuner.cli.app import run_job
-from tuner.cli.arguments import translate
+from tuner.cli.arguments import SWEEP_FLAGS, is_multirun, translate
 from tuner.cli.sweep import SweepSummary
-from tuner.config.schema import CONF, Config
+from tuner.config.presets import YAML_ERRORS, yaml_fault
+from tuner.config.schema import CONF
+from tuner.config.typed import for_hydra, kinds
+from tuner.errors import TunerError, printable
 
-_SWEEP_FLAGS = ("--multirun", "-m")
 _INTERRUPTED = 130
 
 
 def main() -> int:
-    try:
-        arguments = translate(sys.argv[1:])
-    except ValueError as error:
-        return _fail(str(error))
-    # Hydra wants its overrides side by side.
-    rest = [word for word in arguments if word not in _SWEEP_FLAGS]
-    sys.argv[1:] = ["--multirun"] * (len(rest) < len(arguments)) + rest
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print at length.
     try:
+        arguments = translate(sys.argv[1:])
+        # Hydra wants its overrides side by side.
+        rest = [word for word in arguments if word not in SWEEP_FLAGS]
+        flags = ["--multirun"] * (len(rest) < len(arguments))
+        sys.argv[1:] = flags + for_hydra(rest, is_multirun(arguments))
         hydra.main(str(CONF), "config", version_base="1.3")(run_job)()
+    except TunerError as error:
+        return _fail(str(error))
     except (HydraException, OmegaConfBaseException) as error:
         return _fail(explain(error))
+    except YAML_ERRORS as error:
+        return _fail(yaml_fault(error))
     except OSError as error:
         return _fail(f"{error}: out= must name a folder that can be written")
     except KeyboardInterrupt:
@@ -50,7 +52,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, OverrideParseException):
         return f"cannot read {error.override!r}: write name=value, and a list as 'name=[1,2]'"
     if unknown := re.match(r"Could not override '([^']*)'", first):
-        close = difflib.get_close_matches(unknown[1], list(_names(asdict(Config()))), n=2)
+        close = difflib.get_close_matches(unknown[1], list(kinds()), n=2)
         remedy = (
             f"did you mean {'= or '.join(close)}=?" if close else "--help lists those that exist"
         )
@@ -61,15 +63,8 @@ def explain(error: Exception) -> str:
     return f"{first}: {cause}" if cause and cause not in first else first
 
 
-def _names(fields: dict[str, object], prefix: str = "") -> Iterator[str]:
-    for name, value in fields.items():
-        yield prefix + name
-        if isinstance(value, dict):
-            yield from _names(value, f"{prefix}{name}.")
-
-
 def _fail(message: str) -> int:
-    print(f"error: {message}", file=sys.stderr)
+    print(f"error: {printable(message)}", file=sys.stderr)
     return 1
 
 

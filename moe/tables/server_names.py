@@ -76,7 +76,7 @@ def _stem(shape: Shape, size: int, device: str, comma: str) -> str:
 
 
 def _with_one_group(shape: Shape) -> Shape:
-    """Both servers give the integer weights of both GEMMs one group size, which divides each depth."""
+    """Both servers give both GEMMs' integer weights one group size, which divides each depth."""
     if shape.format not in ("int4", "int8"):
         return shape
     sizes = shape.up_block[1], shape.down_block[1], shape.hidden_size, shape.intermediate_size

@@ -132,7 +132,6 @@ def _parse(body: Mapping[str, Any]) -> Table:
             tokens = token_count(key, 1)
         except ValueError as error:
             raise ValueError(f"configs has the key {key[:40]!r}, but {error}") from None
-        key = key.strip()
         differences = _object(exceptions.get(key, {}), f"exceptions.{key}")
         for pass_name, tiles in _passes(config, f"configs.{key}").items():
             own = _object(differences.get(pass_name, {}), f"exceptions.{key}.{pass_name}")

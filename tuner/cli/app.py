@@ -14,7 +14,8 @@ from omegaconf import DictConfig
 
 from tuner import bench, serve, tune
 from tuner.cli.sweep import Summary, claim_gpu
-from tuner.errors import TunerError
+from tuner.config.typed import as_typed
+from tuner.errors import TunerError, printable
 from tuner.workers.processes import start_server
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ _starts = [time.monotonic()]  # The first job's budget also covers the start of 
 def run_job(config: DictConfig) -> None:
     hydra = HydraConfig.get()
     overrides, folder = list(hydra.overrides.task), Path(hydra.runtime.output_dir)
-    sweeping, name = hydra.mode == RunMode.MULTIRUN, " ".join(overrides)
+    sweeping, name = hydra.mode == RunMode.MULTIRUN, printable(" ".join(map(as_typed, overrides)))
     started = _starts.pop() if _starts else time.monotonic()
     try:
         with claim_gpu():
@@ -34,10 +35,10 @@ def run_job(config: DictConfig) -> None:
                 folder
             )
     except (TunerError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr, flush=True)
+        print(f"error: {printable(error)}", file=sys.stderr, flush=True)
         if not sweeping:
             sys.exit(1)
-        Summary(name, f"failed: {error}", failed=True).save(folder)
+        Summary(name, f"failed: {printable(error)}", failed=True).save(folder)
 
 
 def _run(config: DictConfig, choices: dict[str, str], overrides: list[str], started: float) -> str:

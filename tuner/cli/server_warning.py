@@ -1,36 +1,54 @@
 """From the name of a file that a server did not find, to the overrides that write it."""
 
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import product
-from pathlib import Path
+from itertools import islice, product
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 
 from moe.hf.config.keywords import read_sizes
 from moe.tables.server_names import DTYPES, NAME, SERVERS, SGLANG, Server, with_shared_expert
 from moe.tiles.shape import Shape
+from tuner.config.compose import model_fields
 from tuner.config.job import split_shape
-from tuner.config.schema import group_files
+from tuner.config.presets import presets
 from tuner.errors import TunerError
 
-_SGLANG_SIGNS = re.compile(r"sglang|configs/triton_\d|MoE kernel config|\d, \d+\]|per_channel")
+# What marks the text before a name as one server's; the surest first. A user's own folders may be
+# named after either server.
+_SIGNS = (
+    ("sglang", re.compile(r"MoE kernel config")),
+    ("vllm", re.compile(r"vllm/model_executor/")),
+    ("sglang", re.compile(r"-packages/sglang/")),
+    ("vllm", re.compile(r"default MoE config")),
+    ("sglang", re.compile(r"configs/triton_\d")),
+)
 
 
 def overrides_for(text: str, given: Mapping[str, str]) -> dict[str, str]:
     """The one job that writes the file named in `text`. `given` narrows the choice."""
-    name = NAME.search(text)
-    if name is None or name["backend"]:
+    files = _files(text)
+    if not files or any(name["backend"] for name, _ in files):
         raise TunerError("that is not the whole name of a Triton kernel's file: paste it in quotes")
+    if len(files) > 1:
+        names = (
+            shlex.quote(name[0]) + f" target={server}" * bool(server) for name, server in files
+        )
+        raise TunerError(
+            f"that names {len(files)} files; run the tuner once with each of: "
+            + " | ".join(islice(names, 8))
+        )
+    ((name, server),) = files
     if (name["dtype"] or "") not in DTYPES.values():
         known = ", ".join(dict.fromkeys(filter(None, DTYPES.values())))
-        raise TunerError(f"dtype={name['dtype']} in that name has no format here: only {known} do")
-    packages = ["sglang"] if _SGLANG_SIGNS.search(text) else list(SERVERS)
-    if given.get("target") in SERVERS:
-        packages = [given["target"]]
+        raise TunerError(
+            f"dtype={name['dtype']} in that name has no format here: only {known} can be tuned"
+        )
+    server = given["target"] if given.get("target") in SERVERS else server
+    packages = [server] if server else sorted(SERVERS, key=lambda each: each not in text)
     for package in packages:  # A name that both servers could ask for is taken as vLLM's.
         if found := list(_jobs(name, SERVERS[package], given)):
             break
@@ -50,6 +68,23 @@ def overrides_for(text: str, given: Mapping[str, str]) -> dict[str, str]:
             "that GPU is, or add hw= to tune for another"
         )
     return found[0]
+
+
+def _files(text: str) -> list[tuple[re.Match[str], str | None]]:
+    """The distinct files that `text` names, each with its server if the text shows which."""
+    found: dict[str, dict[str | None, re.Match[str]]] = {}
+    end = 0
+    for name in NAME.finditer(text):
+        before, end = text[end : name.start()], name.end()
+        server = next((server for server, sign in _SIGNS if sign.search(before)), None)
+        server = "sglang" if name["space"] or name["per_channel"] else server
+        found.setdefault(name[0].replace("_down.json", ".json"), {}).setdefault(server, name)
+    return [
+        (name, server)
+        for mentions in found.values()
+        for server, name in mentions.items()
+        if server or len(mentions) == 1
+    ]
 
 
 def _jobs(
@@ -73,8 +108,7 @@ def _jobs(
 
 
 def _models(given: Mapping[str, str]) -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
-    fields = [f"{k.removeprefix('model.')}={v}" for k, v in given.items() if k.startswith("model.")]
-    changes: Any = OmegaConf.to_container(OmegaConf.from_dotlist(fields))
+    changes = model_fields([f"{k}={v}" for k, v in given.items() if k.startswith("model.")])
     if "hf_model" in given:
         try:
             # Any model may have a shared expert, which only the name can reveal here.
@@ -84,9 +118,9 @@ def _models(given: Mapping[str, str]) -> Iterator[tuple[dict[str, str], dict[str
     elif changes and "model" not in given:
         yield {}, changes
     else:
-        for model, path in group_files("model").items():
+        for model, layer in presets("model").items():
             if given.get("model", model) == model:
-                yield {"model": model}, _load(path) | changes
+                yield {"model": model}, layer | changes
 
 
 def _splits(
@@ -111,11 +145,7 @@ def _hardware(server: Server, shape: Shape, wanted: str) -> dict[str, str]:
         and server.file_name(shape, torch.cuda.get_device_name()) == wanted
     ):
         return {"hw": "auto"}
-    for hw, path in group_files("hw").items():
-        if (device := _load(path).get("name")) and server.file_name(shape, device) == wanted:
+    for hw, fields in presets("hw").items():
+        if (device := fields.get("name")) and server.file_name(shape, device) == wanted:
             return {"hw": hw}
     return {}
-
-
-def _load(path: Path) -> Any:
-    return OmegaConf.to_container(OmegaConf.load(path))

@@ -7,10 +7,12 @@ import fcntl
 import json
 import multiprocessing
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -18,6 +20,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 _FILE = "summary.json"
+_GPU_NAME = re.compile(r"[0-9]+|(GPU|MIG)-\S+")
 
 
 class Summary(NamedTuple):
@@ -51,7 +54,8 @@ def visible_gpus() -> tuple[str, list[str]]:
     )
     if variable in os.environ:
         names = [name.strip() for name in os.environ[variable].split(",")]
-        return variable, [name for name in names if name and not name.startswith("-")]
+        # As for CUDA, the list ends at the first entry that names no GPU.
+        return variable, list(dict.fromkeys(takewhile(_GPU_NAME.fullmatch, names)))
     import torch
 
     return variable, [str(index) for index in range(torch.cuda.device_count())]

@@ -1,9 +1,10 @@
 """From Hydra's config to a checked Job."""
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,13 +13,19 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from moe.formats.registry import PLAIN
+from moe.hf.checkpoint.schemes import read_format
 from moe.hf.config.keywords import read_config, read_sizes
+from moe.hf.source import load_config
+from moe.tables.files import user_path
 from moe.tiles.gpu import INTERPRETER, Gpu
 from moe.tiles.ranking import BATCH_SIZES
 from moe.tiles.shape import Shape
 from tuner.config.fields import as_list
-from tuner.config.job import Job, split_shape
+from tuner.config.job import Job, Quantization, split_shape
+from tuner.config.limits import check_range
+from tuner.config.presets import presets
 from tuner.config.schema import CONF, Config, HardwareConfig, group_files
+from tuner.config.typed import as_typed, for_hydra
 from tuner.errors import TunerError
 from tuner.workload.batches import check_blocks
 
@@ -28,15 +35,25 @@ _ROUTER_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in PLAIN}
 
 def compose_job(overrides: Sequence[str]) -> Job:
     """The job that `python -m tuner` would run with these overrides."""
-    if GlobalHydra.instance().is_initialized():
-        composed = compose("config", list(overrides), return_hydra_config=True)
-    else:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
-            composed = compose("config", list(overrides), return_hydra_config=True)
+    overrides = for_hydra(overrides)
+    composed = _compose(overrides)
     choices = dict(composed.hydra.runtime.choices)
     with open_dict(composed):
         del composed["hydra"]
     return make_job(composed, choices, overrides)
+
+
+def model_fields(overrides: Sequence[str]) -> dict[str, Any]:
+    """The values that `model.*` overrides give, with their types checked."""
+    model = _compose(for_hydra(overrides)).model if overrides else {}
+    return {name: value for name, value in model.items() if value is not None}
+
+
+def _compose(overrides: list[str]) -> DictConfig:
+    if GlobalHydra.instance().is_initialized():
+        return compose("config", overrides, return_hydra_config=True)
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return compose("config", overrides, return_hydra_config=True)
 
 
 def make_job(composed: DictConfig, choices: Mapping[str, Any], overrides: Sequence[str]) -> Job:
@@ -71,13 +88,14 @@ def make_job(composed: DictConfig, choices: Mapping[str, Any], overrides: Sequen
         timeout_s=config.timeout_s,
         workers=config.workers,
         resume=config.resume,
-        replay=Path(config.replay).expanduser() if config.replay else None,
-        out=Path(config.out).expanduser(),
+        replay=user_path(config.replay) if config.replay else None,
+        out=user_path(config.out),
         seed=config.seed,
-        command=shlex.join(["python", "-m", "tuner", *overrides]),
+        command=shlex.join(["python", "-m", "tuner", *map(as_typed, overrides)]),
         bench=config.bench,
         serve=config.serve,
         server=config.server,
+        quantization=_quantization(config.hf_model) if config.hf_model else Quantization(),
     )
 
 
@@ -110,6 +128,16 @@ def _read_hf(source: str, overrides: dict[str, Any]) -> dict[str, Any]:
         raise TunerError(f"hf_model={source}: {message}") from error
 
 
+def _quantization(source: str) -> Quantization:
+    """It only informs the advice, so a scheme that we do not read is no obstacle."""
+    config = load_config(source)
+    scheme = config.get("quantization_config")
+    method = scheme.get("quant_method") if isinstance(scheme, dict) else None
+    with suppress(ValueError):
+        return Quantization(method, read_format(source))
+    return Quantization(method)
+
+
 def _shape(config: Config, layer: Mapping[str, Any]) -> Shape:
     shape = split_shape(layer, config.dtype.format, config.tp, config.ep)
     if (count := config.local_experts) is not None:
@@ -121,6 +149,7 @@ def _shape(config: Config, layer: Mapping[str, Any]) -> Shape:
             continue
         if len(block) != 2 or min(block) < 0 or shape.format in map(str, PLAIN.values()):
             raise TunerError(f"dtype.{name}={block}: give [rows,depth], for a quantised format")
+        check_range(f"dtype.{name}", *block)
         shape = replace(shape, **{name: tuple(block)})  # type: ignore[arg-type]
     if config.dtype.up_block or config.dtype.down_block:
         check_blocks(shape)
@@ -140,16 +169,18 @@ def _find_gpu(hardware: HardwareConfig) -> tuple[Gpu, str | None]:
             f"hw=auto, but this machine has no GPU: to predict, use hw= one of {listed}"
         )
     for name, value in asdict(hardware).items():
-        if value is None or (not isinstance(value, str) and value <= 0):
-            raise TunerError(f"hw.{name}={value}: {hardware.name} is not here, so describe it")
+        if value is None:
+            raise TunerError(f"hw.{name} is not set: {hardware.name} is not here, so describe it")
+        if not isinstance(value, str):
+            check_range(f"hw.{name}", value)
+    if not re.fullmatch(r"sm_[1-9]\d\d?|gfx[1-9]\d{1,2}[\da-f]", given["arch"], re.ASCII):
+        raise TunerError(f"hw.arch={hardware.arch}: write it as sm_90 or gfx942, with no suffix")
     return Gpu(**given), None
 
 
 def _listed_name(gpu: Gpu) -> str:
-    for name, path in group_files("hw").items():
-        if OmegaConf.select(OmegaConf.load(path), "name") == gpu.name:
-            return name
-    return "auto"
+    listed = (name for name, fields in presets("hw").items() if fields.get("name") == gpu.name)
+    return next(listed, "auto")
 
 
 def _listed(name: str, value: Any, kind: type) -> tuple[Any, ...] | None:

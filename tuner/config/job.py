@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,14 +14,22 @@ from moe.tiles.gpu import Gpu
 from moe.tiles.ranking import BATCH_SIZES
 from moe.tiles.shape import PASSES, Shape
 from tuner.config.bench import BenchOptions
+from tuner.config.limits import MOST_BATCH_SIZES, check_range
+from tuner.config.names import MODES
 from tuner.config.schema import ServerOptions
 from tuner.config.serve import ServeOptions
 from tuner.errors import TunerError
 from tuner.workload.batches import Workload, shard_blocks
 from tuner.workload.routing import check_routing
 
-MODES = ("tune", "plan", "bench", "serve")
 _SIZES = ("hidden_size", "intermediate_size", "num_experts", "top_k")
+
+
+class Quantization(NamedTuple):
+    """What a checkpoint's config says of its experts. None where it says nothing that we read."""
+
+    method: str | None = None  # its `quant_method`
+    format: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,12 +63,18 @@ class Job:
     serve: ServeOptions = field(default_factory=ServeOptions)
     server: ServerOptions = field(default_factory=ServerOptions)
     hints: bool = True  # whether the best tiles are also tried under cache hints
+    quantization: Quantization = field(default_factory=Quantization)  # of `hf_model`
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
             raise TunerError(f"mode={self.mode}: use one of {', '.join(MODES)}")
         if not self.batch_sizes or min(self.batch_sizes) < 1:
             raise TunerError(f"batch_sizes={list(self.batch_sizes)}: give counts of 1 or more")
+        if len(self.batch_sizes) > MOST_BATCH_SIZES:
+            raise TunerError(
+                f"batch_sizes= has more than the limit of {MOST_BATCH_SIZES}: give fewer"
+            )
+        check_range("batch_sizes", *self.batch_sizes)
         if not self.passes or not set(self.passes) <= set(PASSES):
             raise TunerError(f"passes={list(self.passes)}: use forward, backward or both")
         if "backward" in self.passes and get_format(self.format).quantize is not None:
@@ -68,6 +82,8 @@ class Job:
         for name in ("max_trials", "budget_s", "timeout_s", "workers"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise TunerError(f"{name}={value}: use a number above 0")
+        check_range("max_trials", self.max_trials or 1)
+        check_range("workers", self.workers or 1)
         check_routing(self.routing, self.shape)
 
     @property
@@ -76,7 +92,7 @@ class Job:
 
     @property
     def activation(self) -> str:
-        return self.layer.get("activation", "swiglu")
+        return get_activation(self.layer.get("activation", "swiglu")).name
 
     @property
     def source(self) -> str:
@@ -118,9 +134,9 @@ def split_shape(layer: Mapping[str, Any], format: str, tp: int = 1, ep: int = 1)
     hidden, inner, experts, top_k = sizes = [layer[name] for name in _SIZES]
     names = [*(f"model.{name}" for name in _SIZES), "tp", "ep"]
     for name, value in zip(names, [*sizes, tp, ep], strict=True):
-        if value < 1:
-            raise TunerError(f"{name}={value}: use 1 or more")
-    hidden = layer.get("latent_size") or hidden  # The experts see only the projected tokens.
+        check_range(name, value)
+    if layer.get("latent_size"):  # The experts see only the projected tokens.
+        check_range("model.latent_size", hidden := layer["latent_size"])
     if top_k > experts:
         raise TunerError(f"model.top_k={top_k} exceeds the {experts} experts: lower it")
     if inner % tp:
@@ -129,6 +145,9 @@ def split_shape(layer: Mapping[str, Any], format: str, tp: int = 1, ep: int = 1)
         raise TunerError(f"ep={ep} does not divide the {experts} experts: use a divisor")
     try:
         gated = get_activation(layer.get("activation", "swiglu")).gated
+    except ValueError as error:
+        raise TunerError(f"model.activation: {error}") from error
+    try:
         blocks = shard_blocks(hidden, inner, gated, format, tp)
     except ValueError as error:
         raise TunerError(f"dtype={format} tp={tp}: {error}") from error

@@ -5,11 +5,14 @@ Nothing here imports torch, so that a typo is answered at once.
 
 # ruff: noqa: RUF009 (the calls return dataclass fields)
 
+import os
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
 
 from tuner.config.bench import BenchOptions
 from tuner.config.fields import (
@@ -132,4 +135,11 @@ def group_files(group: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted((CONF / group).glob("*.yaml"))}
 
 
+def _log_folder(out: str) -> str:
+    """Where Hydra records its runs. It would take `${` in that name for an interpolation."""
+    folder = str(Path(os.path.expanduser(out), "logs"))  # noqa: PTH111 (it never raises)
+    return f"{tempfile.gettempdir()}/moe-tuner-logs-{os.getuid()}" if "${" in folder else folder
+
+
+OmegaConf.register_new_resolver("log_folder", _log_folder, replace=True)
 ConfigStore.instance().store(name="schema", node=Config)
