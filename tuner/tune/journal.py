@@ -5,11 +5,12 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from moe.tables.files import locked
+from moe.tables.files import locked, parse_json
 from tuner.output import base_versions
 from tuner.targets.base import LAYER, Choice, Target
 from tuner.targets.moe import resolve
@@ -17,6 +18,7 @@ from tuner.tune.search import Race, Timer, Trial
 from tuner.workload.routing import routing_identity
 
 FORMAT_VERSION = 1
+_MOST_LINE = 2**20  # bytes
 OUT_OF_MEMORY = "out of memory"  # It may have been another process's doing, so it is tried again.
 
 
@@ -93,15 +95,23 @@ class Journal:
 
 def read_journal(path: Path) -> list[dict[str, Any]]:
     """The file's whole lines. `us` is None for a trial with an `error`."""
+    if not path.exists():
+        return []
     lines = []
-    for text in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            line = json.loads(text)
-        except ValueError:
-            continue
-        if isinstance(line, dict) and {"tokens", "pass", "stage", "tiles", "us"} <= set(line):
-            lines.append(line)
+    with path.open("rb") as file:
+        while text := file.readline(_MOST_LINE):
+            with suppress(ValueError):
+                if _is_trial(line := parse_json(text, path, "", allow_repeats=True)):
+                    lines.append(line)
     return lines
+
+
+def _is_trial(line: Any) -> bool:
+    if not isinstance(line, dict) or not {"tokens", "pass", "stage", "tiles", "us"} <= set(line):
+        return False
+    times = (line.get(name) for name in Trial._fields if name != "error")
+    numbers = all(time is None or type(time) in (int, float) for time in times)
+    return numbers and isinstance(line.get("error") or "", str)
 
 
 def _key(line: Mapping[str, Any]) -> str:

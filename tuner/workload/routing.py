@@ -1,20 +1,19 @@
 """Which experts the tokens of a workload choose."""
 
-import json
-import re
-from functools import lru_cache
+import os
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from moe.inputs import Routing
+from moe.tables.files import user_path
 from moe.tiles.shape import Shape
 from tuner.errors import TunerError
+from tuner.workload.recorded import read_ids
 
 # The deviation of a bias that each expert's logits share. The logits' own is 1.
 _SKEW = {"uniform": 0.0, "skewed": 1.0}
-_INTEGER = re.compile(r"[+-]?\d+(\.0*(e\+00)?)?")
 
 
 def draw_routing(kind: str, shape: Shape, tokens: int, generator: torch.Generator) -> Routing:
@@ -50,55 +49,23 @@ def routing_identity(kind: str, shape: Shape) -> str:
 
 
 def _read(kind: str, shape: Shape) -> Tensor:
-    path = Path(kind).expanduser()
-    if not path.is_file():
+    path = user_path(kind)
+    if not os.path.isfile(path):  # noqa: PTH113 (it never raises)
         raise TunerError(f"routing={kind}: use uniform, skewed, or a file of top-k ids")
     try:
-        ids = _parse(path, path.stat().st_mtime_ns)
-    except Exception as error:  # Each of the loaders has its own kinds.
-        reason = str(error).strip().partition("\n")[0]
-        raise TunerError(f"routing={kind}: cannot read top-k ids from it: {reason}") from error
+        ids = read_ids(path)
+    except ValueError as error:
+        raise TunerError(f"routing={kind}: cannot read top-k ids from it: {error}") from error
     if ids.dim() < 2 or ids.shape[-1] != shape.top_k or ids.numel() == 0:
         raise TunerError(
-            f"routing={kind} has shape {list(ids.shape)}: expected [tokens, {shape.top_k}]"
+            f"routing={kind} has shape {list(ids.shape)}: save [tokens, {shape.top_k}], with one "
+            "token a row and no other column"
         )
     if (largest := int(ids.max())) >= shape.total_experts:
         raise TunerError(
-            f"routing={kind} names expert {largest}: this model's ids end at "
-            f"{shape.total_experts - 1}"
+            f"routing={kind} names expert {largest}, and this model's ids end at "
+            f"{shape.total_experts - 1}: count from 0, and record on the same model"
         )
+    if largest < 0:
+        raise TunerError(f"routing={kind} names no expert, only empty slots: record real tokens")
     return ids.reshape(-1, shape.top_k)
-
-
-@lru_cache(maxsize=4)
-def _parse(path: Path, modified: int) -> Tensor:
-    suffix = path.suffix.lower()
-    if suffix in (".pt", ".pth"):
-        ids = torch.as_tensor(torch.load(path, map_location="cpu", weights_only=True))
-    elif suffix == ".npy":
-        import numpy
-
-        ids = torch.tensor(numpy.load(path, allow_pickle=False).tolist())
-    elif suffix == ".json":
-        ids = torch.tensor(json.loads(path.read_bytes()))
-    else:
-        data = path.read_bytes()
-        ids = torch.tensor(_rows(data.decode(json.detect_encoding(data), "replace")))
-    if ids.is_floating_point() and not bool((ids == ids.round()).all()):
-        raise ValueError("it holds fractions; save the ids, not the weights")
-    return ids.long()
-
-
-def _rows(text: str) -> list[list[int]]:
-    """One token a line. Blank lines, comments and a heading are skipped."""
-    rows: list[list[int]] = []
-    for number, line in enumerate(text.splitlines(), 1):
-        cells = re.findall(r"""[^\s,;|"'\[\]]+""", line.partition("#")[0])
-        whole = [_INTEGER.fullmatch(cell) is not None for cell in cells]
-        worded = any(cell[0].isalpha() for cell in cells) and 2 * sum(whole) <= len(cells)
-        if not cells or (worded and not rows):
-            continue
-        if not all(whole) or (rows and len(cells) != len(rows[0])):
-            raise ValueError(f"line {number} is {line.strip()[:60]!r}; give k whole numbers a line")
-        rows.append([int(float(cell)) for cell in cells])
-    return rows
