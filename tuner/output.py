@@ -2,6 +2,7 @@
 
 import html
 import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from tuner.errors import printable
 
 Rows = Sequence[Sequence[str]]  # the heading, then the body
 
+_MOST_NAME_BYTES = 240
 _MARKUP = re.compile(
     r"[\\`*\[\]~$#]|(?<![^\W_])_|_(?![^\W_])"
 )  # An underscore inside a word is text.
@@ -53,8 +55,11 @@ def code_block(text: str, language: str = "") -> str:
 
 
 def safe_name(text: str) -> str:
-    """`text` as a part of a file's name."""
-    return re.sub(r"[^\w-]+", "_", text)
+    """`text` as a part of a file's name. If it is too long for one, a digest replaces its end."""
+    name = re.sub(r"[^\w-]+", "_", text).encode()
+    if len(name) > _MOST_NAME_BYTES:
+        name = name[: _MOST_NAME_BYTES - 8] + b"%08x" % zlib.crc32(name)
+    return name.decode(errors="ignore")
 
 
 def base_versions() -> dict[str, str]:

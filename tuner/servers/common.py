@@ -23,6 +23,7 @@ from tuner.errors import TunerError
 from tuner.servers.formats import SERVER_FORMATS
 
 Biases = tuple[Tensor | None, Tensor | None]  # of gate_up and of down
+ACTIVATIONS = ("swiglu", "geglu", "relu2", "swiglu_clamped")  # that are passed to the servers
 
 
 class ServerError(TunerError, ImportError):
@@ -129,9 +130,11 @@ class ServerWeights:
         if self.shape.intermediate_size != inner:
             raise ValueError(f"{server.title} pads an fp8 shard of {inner}: use a multiple of 32")
         self.format = SERVER_FORMATS[format]
-        if self.format.packed and biases[0] is not None:
-            raise ValueError(f"{server.title}'s int4 kernel takes no bias: use another dtype")
+        if self.format.grouped and biases[0] is not None:
+            raise ValueError(f"{server.title}'s {format} kernel takes no bias: use another dtype")
         self.values, self.biases = [first.values, second.values], list(biases)
+        if format == "int8":  # That kernel takes unsigned bytes, and subtracts 128.
+            self.values = [values.view(torch.uint8) ^ 128 for values in self.values]
         blocks = self.shape.up_block, self.shape.down_block
         self.scales = [
             _scales(server, weight, block, dtype)
@@ -167,6 +170,8 @@ class ServerExperts(ABC):
         dtype: torch.dtype = torch.bfloat16,
         biases: Biases = (None, None),
     ) -> None:
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"{self.server.title} is timed with one of {', '.join(ACTIVATIONS)}")
         self.weights = ServerWeights(self.server, gate_up, down, activation, dtype, biases)
         self.format = self.weights.format
         self._configure(activation, total_experts)
@@ -199,10 +204,10 @@ def _scales(server: Server, weight: Weight, block: tuple[int, int], dtype: torch
         return None
     scales, format = weight.scales, SERVER_FORMATS[weight.format]
     if getattr(weight, "zeros", None) is not None:
-        raise ValueError(f"zero points are not passed to {server.title}: use symmetric int4")
+        raise ValueError(f"zero points are not passed to {server.title}: use symmetric weights")
     if format.scales in ("block", "group"):
         scales = weight.refine_scales(block).scales
-        return scales.to(dtype if format.packed else torch.float32).contiguous()
+        return scales.to(dtype if format.grouped else torch.float32).contiguous()
     if scales.shape[2] > 1 or (format.scales == "matrix" and scales.shape[1] > 1):
         raise ValueError(
             f"{server.title} has no {format.name} path for scales {list(scales.shape)}"

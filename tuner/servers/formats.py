@@ -12,7 +12,6 @@ class ServerFormat(NamedTuple):
     name: str  # ours
     # What one scale covers: a block of rows and depth, a group along a row, a row, or a matrix.
     scales: Literal["block", "group", "row", "matrix"] | None = None
-    packed: bool = False  # two weights a byte, which run on a kernel of their own
     depths: tuple[int, ...] = (64, 128, 256)  # of a step, as a search tries them
 
     @property
@@ -29,6 +28,11 @@ class ServerFormat(NamedTuple):
     def block_scaled(self) -> bool:
         """Whether each step of the main loop takes one scale, and so may not span two."""
         return self.scales == "block"
+
+    @property
+    def grouped(self) -> bool:
+        """Whether it runs on the kernel for AWQ and GPTQ checkpoints, as served integers do."""
+        return self.scales == "group"
 
     @property
     def per_channel(self) -> bool:
@@ -62,7 +66,7 @@ SERVER_FORMATS = {
         ServerFormat("fp8", "block", depths=(32, 64, 128)),
         ServerFormat("fp8_tensor", "matrix"),
         ServerFormat("fp8_channel", "row"),
-        ServerFormat("int8", "row"),
-        ServerFormat("int4", "group", packed=True, depths=(32, 64, 128)),
+        ServerFormat("int8", "group", depths=(32, 64, 128)),
+        ServerFormat("int4", "group", depths=(32, 64, 128)),
     )
 }

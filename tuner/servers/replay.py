@@ -56,7 +56,7 @@ def read_trials(path: Path, job: Job, served: Shape) -> dict[int, RecordedTrials
     if not found:
         held = "; ".join(map(_overrides, islice(jobs, 20))) or "no trial"
         raise TunerError(
-            f"replay={path} has nothing for {_overrides(wanted)}. It holds {held}: choose from those"
+            f"replay={path} has nothing for {_overrides(wanted)}. It holds {held}: use one"
         )
     return dict(sorted(found.items()))
 

@@ -49,10 +49,10 @@ def load() -> SimpleNamespace:
 
 
 def entry_of(tile: Tile, format: ServerFormat) -> dict[str, Any]:
-    """A tile as vLLM's launcher takes it. The int4 kernel's SPLIT_K has no default."""
+    """A tile as vLLM's launcher takes it. The group-wise kernel's SPLIT_K has no default."""
     entry: dict[str, Any] = dict(zip(TILE_KEYS, settings(tile), strict=True))
     entry |= dict(getattr(tile, "options", ()))
-    return entry | {"SPLIT_K": 1} if format.packed else entry
+    return entry | {"SPLIT_K": 1} if format.grouped else entry
 
 
 class VllmExperts(ServerExperts):
@@ -97,7 +97,7 @@ class VllmExperts(ServerExperts):
                 *shapes, top_k, dtype, tokens, self.weights.blocks[0]
             )
             kernels.get_moe_configs.cache_clear()
-        if not self.format.packed:
+        if not self.format.grouped:
             return entry
         # The rule leaves two of the blocks to the launcher.
         return entry | kernels.get_moe_wna16_block_config(
@@ -139,7 +139,7 @@ class VllmExperts(ServerExperts):
             override = self.vllm.package.override_config(entry_of(tile, self.format))
             override.__enter__()
             stack.callback(override.__exit__, None, None, None)
-            if self.format.packed:
+            if self.format.grouped:
                 # A server always runs the Triton kernel; only this function has a CUDA one too.
                 stack.enter_context(
                     patch.object(self.vllm.kernels, "should_moe_wna16_use_cuda", _nothing)
@@ -149,12 +149,11 @@ class VllmExperts(ServerExperts):
     def _quant_config(self) -> Any:
         config, scales, block = self.vllm.config, self.weights.scales, self.weights.blocks[0]
         biases = dict(zip(("w1_bias", "w2_bias"), self.weights.biases, strict=True))
-        if self.format.packed:
-            return config.int4_w4a16_moe_quant_config(*scales, block_shape=block)
+        if self.format.grouped:
+            make = getattr(config, f"{self.format.dtype}_moe_quant_config")
+            return make(*scales, block_shape=block)
         if scales[0] is None:
             return None if biases["w1_bias"] is None else config.biased_moe_quant_config(**biases)
-        if not self.format.fp8:
-            return config.int8_w8a16_moe_quant_config(*scales, **biases)
         return config.fp8_w8a8_moe_quant_config(
             *scales,
             *self.weights.input_scales,

@@ -3,17 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tuner.config.job import Job
 from tuner.errors import TunerError
 from tuner.timing import Run
 from tuner.workload.batches import Batch
 
+if TYPE_CHECKING:
+    from tuner.targets.advice import Comparison
+
 # All that a target needs to run one pass: one tile, or one for each GEMM. It is hashable, can be
 # pickled, and prints well.
 Choice = Any
 LAYER = "MoELayer"  # As a choice: the layer's own kernels, on the tiles that it would look up.
+PACKED = "MoELayer in bf12"  # The same, on bf16 weights that were packed.
+
+
+class UnavailableError(Exception):
+    """A choice cannot run here, which was found out before anything was launched."""
 
 
 class Cell(NamedTuple):
@@ -60,6 +68,7 @@ class Target(ABC):
     def __init__(self, job: Job) -> None:
         self.job = job
         self.max_trials = job.max_trials or self.default_trials
+        self.comparison: Comparison | None = None  # of the `rivals`, once they are raced
 
     def cells(self) -> list[Cell]:
         return [Cell(tokens, name) for name in self.job.passes for tokens in self.job.batch_sizes]
@@ -92,6 +101,10 @@ class Target(ABC):
         """Cache hints to try on the best choice."""
         return ()
 
+    def rivals(self) -> Sequence[Choice]:
+        """What a user could run in place of this kernel. It is raced against the winners."""
+        return ()
+
     @abstractmethod
     def ranked(self, cell: Cell) -> Sequence[Choice]:
         """Best first, by prediction. For an absent GPU, the first that builds and fits wins."""
@@ -101,7 +114,7 @@ class Target(ABC):
 
     def recorded(self) -> Callable[[Cell, Choice], float]:
         """Under `replay=`, what stands in for the GPU: microseconds, or infinity if unknown."""
-        raise TunerError(f"replay= holds trials of a server's kernel, not target={self.job.target}")
+        raise TunerError("replay= holds trials of a server's kernel: add target=vllm, or drop it")
 
     # Running, in a worker process.
 
@@ -161,4 +174,9 @@ class Target(ABC):
 
     def notes(self) -> list[str]:
         """Anything else that the console and the report should say."""
-        return []
+        stored, job = self.job.quantization.format, self.job
+        if stored in (None, job.format):
+            return []
+        return [
+            f"This job is for {job.format}. For the checkpoint's own experts, add dtype={stored}."
+        ]

@@ -1,7 +1,6 @@
 """`target=moe`: this library's kernels, and the tables that MoELayer reads."""
 
 import math
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -25,8 +24,11 @@ from moe.tiles.candidates import hint_variants
 from moe.tiles.cost import predict_us
 from moe.tiles.ranking import RankedTiles, best, default_tiles
 from moe.tiles.tile import Tile
+from tuner.config.job import split_shape
 from tuner.errors import TunerError
-from tuner.targets.base import LAYER, Cell, Choice, Result, Target, Variant
+from tuner.targets.advice import BACKENDS
+from tuner.targets.base import LAYER, PACKED, Cell, Choice, Result, Target, Variant
+from tuner.targets.launch import export
 from tuner.targets.shortlist import TileSet, diagonal, shortlists
 from tuner.timing import Run
 from tuner.workload.batches import Batch
@@ -118,8 +120,9 @@ class MoeTarget(Target):
         forget()
 
     def closing_lines(self) -> list[str]:
-        folder = shlex.quote(str(self.job.folder.resolve()))
-        return ["To make MoELayer use it:", f"  export {FOLDER_VARIABLE}={folder}"]
+        backend = BACKENDS.get(self.job.format)
+        users = f"MoELayer or `vllm serve --moe-backend {backend}`" if backend else "MoELayer"
+        return [f"To make {users} use it:", f"  {export(FOLDER_VARIABLE, self.job.folder)}"]
 
     @cached_property
     def _provenance(self) -> Provenance:
@@ -135,10 +138,13 @@ def _shortlists(target: MoeTarget, cell: Cell) -> list[RankedTiles]:
 
 
 def resolve(target: Target, cell: Cell, choice: Choice) -> tuple[Target, Choice]:
-    """Who runs a choice: the job's target, but for `LAYER`."""
-    if choice != LAYER:
+    """Who runs a choice: the job's target, but for `LAYER` and `PACKED`."""
+    if choice not in (LAYER, PACKED):
         return target, choice
     job = target.job
+    if choice == PACKED:
+        packed = split_shape(job.layer, "bf12", job.tp, job.ep)
+        job = replace(job, shape=replace(packed, num_experts=job.shape.num_experts))
     with tables_from(job.layer_folders):
         return MoeTarget(job), TileSet(tiles_for(job.shape, cell.tokens, job.gpu))
 

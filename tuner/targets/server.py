@@ -5,6 +5,7 @@ import math
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from moe.tables import server_files
-from moe.tables.files import locked, write_atomically
+from moe.tables.files import locked, user_path, write_atomically
 from moe.tables.server_files import ServerFile
 from moe.tables.server_names import Server
 from moe.tiles.ranking import BATCH_SIZES
@@ -20,6 +21,7 @@ from moe.tiles.shape import Shape
 from tuner.config.job import Job
 from tuner.errors import TunerError
 from tuner.servers.common import (
+    ACTIVATIONS,
     ServerExperts,
     ServerTile,
     entry_points,
@@ -48,6 +50,14 @@ class ServerTarget(Target):
     variable: ClassVar[str]  # the environment variable that names the user's folder
 
     def __init__(self, job: Job) -> None:
+        # The servers activate in a launch of its own, so any activation leads to the same tiles.
+        self._own_activation = job.activation
+        if job.activation not in ACTIVATIONS or (job.format, job.activation) == (
+            "fp8",
+            "swiglu_clamped",
+        ):
+            stand_in = "swiglu" if job.shape.gated else "relu2"
+            job = replace(job, layer={**job.layer, "activation": stand_in})
         super().__init__(job)
         self.options = job.server
         try:
@@ -107,7 +117,9 @@ class ServerTarget(Target):
         seeds = [self.default(cell), *([self._tile(self.start, cell)] if self.start else [])]
         seeds.append(self.rule(cell.tokens).within_scale(self.shape))
         seeds = [
-            t for t in dict.fromkeys(seeds) if t not in times and (not self.trials or t in tiles)
+            t
+            for t in dict.fromkeys(seeds)
+            if t not in times and (t in tiles if self.trials else not t.out_of_range(self.job.gpu))
         ]
         seeds = seeds[: max(self.max_trials - len(times), 0)]
         pool = list(dict.fromkeys([*tiles, *times, *seeds]))
@@ -164,7 +176,9 @@ class ServerTarget(Target):
                 f"{self.server.title} pads this shard to {padded}: measure it with "
                 f"model.intermediate_size={padded * self.job.tp}, which gives the same file"
             )
-        return {self.server.package: installed_version(self.server)}
+        # Earlier releases timed int8 on the per-channel kernel, and those times must not resume.
+        kernel = {"int8": "group-wise"} if self.job.format == "int8" else {}
+        return {self.server.package: installed_version(self.server)} | kernel
 
     def to_json(self, choice: ServerTile) -> dict[str, Any]:
         return choice.to_json()
@@ -178,7 +192,8 @@ class ServerTarget(Target):
         entries |= {result.cell.tokens: self.to_json(result.choice) for result in results}
         tuned = {result.cell.tokens for result in results if result.source != "untuned"}
         with locked(self.path()):
-            entries |= {n: entry for n, entry in self._written().items() if n not in tuned}
+            kept = {n: entry for n, entry in self._written().items() if n not in tuned}
+            entries |= {n: self.to_json(ServerTile.from_json(entry)) for n, entry in kept.items()}
             body = self.heading() | {str(tokens): entries[tokens] for tokens in sorted(entries)}
             write_atomically(self.path(), json.dumps(body, indent=4) + "\n")
 
@@ -187,7 +202,11 @@ class ServerTarget(Target):
         return {}
 
     def notes(self) -> list[str]:
-        title, notes = self.server.title, []
+        title, notes = self.server.title, super().notes()
+        if self._own_activation != self.job.activation:
+            notes.append(
+                f"{self.job.activation} stands in for {self._own_activation}, which needs the same tiles."
+            )
         if self.start:
             notes.append(f"The search starts from {self.start.path}.")
         if self.job.source == "predicted" and not is_installed(self.server):
@@ -219,15 +238,20 @@ class ServerTarget(Target):
                 f"{job.gpu.name} has no fp8 units, so {self.server.title} does not run "
                 f"dtype={job.format} on its Triton kernel and reads no file: use target=moe"
             )
+        if self.format.grouped and job.layer.get("expert_bias") and job.mode == "tune":
+            raise ValueError(
+                f"{self.server.title}'s {job.format} kernel takes no bias: use target=moe, or add "
+                "model.expert_bias=false"
+            )
 
     def _start_file(self) -> ServerFile | None:
         if self.options.start is None:
             folder = os.environ.get(self.variable)
             # Our own output changes as we go, which would make a resumed search take a new turn.
-            if not folder or Path(folder).resolve() == self.job.folder.resolve():
+            if not folder or user_path(folder).resolve() == self.job.folder.resolve():
                 return None
-            return server_files.find(folder, self.job.shape, self.job.gpu)
-        start = Path(self.options.start).expanduser()
+            return server_files.find(user_path(folder), self.job.shape, self.job.gpu)
+        start = user_path(self.options.start)
         if not start.is_dir():
             return server_files.read(start)
         if found := server_files.find(start, self.job.shape, self.job.gpu):

@@ -1,7 +1,6 @@
 """`target=sglang`."""
 
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,13 @@ from moe.tiles.shape import Shape
 from tuner.errors import TunerError
 from tuner.servers.common import ServerTile
 from tuner.servers.sglang import SglangExperts, load
+from tuner.targets.launch import export, model_word, needs_wna16, wna16_notes
 from tuner.targets.server import ServerTarget
 from tuner.workload.batches import Call
 
 _KIMI_EXPERTS = 384  # SGLang leaves this model's shared expert apart.
+_DEEPSEEK_EXPERTS = 256  # And this one's, if it is in compressed-tensors' int4.
+_QWEN3_NEXT = 512, 512  # its experts, and their intermediate size
 _SMALL_SHARED_MEMORY = 128 * 1024
 
 
@@ -38,13 +40,16 @@ class SglangTarget(ServerTarget):
         job, layer = self.job, self.job.layer
         if layer.get("shared_intermediate_size") != layer["intermediate_size"]:
             return False
-        if layer.get("shared_gate"):  # Qwen3-Next
-            return not job.gpu.is_amd
-        return bool(  # DeepSeek-V3 and GLM-4.5
+        if layer.get("shared_gate"):  # Of the Qwen models, SGLang fuses only Qwen3-Next's.
+            sizes = layer["num_experts"], layer["intermediate_size"]
+            return sizes == _QWEN3_NEXT and not job.gpu.is_amd
+        deepseek = layer["num_experts"] == _DEEPSEEK_EXPERTS
+        return bool(  # DeepSeek-V3, GLM-5 and GLM-4.5; not DeepSeek-V4
             layer.get("selection_bias")
+            and layer.get("scoring") != "sqrtsoftplus"
             and layer["num_experts"] != _KIMI_EXPERTS
             and (job.ep == 1 or job.gpu.is_amd)
-            and job.format != "int4"
+            and not (deepseek and job.format == "int4" and not needs_wna16(job))
         )
 
     def held(self) -> Shape:
@@ -97,11 +102,11 @@ class SglangTarget(ServerTarget):
     def closing_lines(self) -> list[str]:
         job = self.job
         flags = f"--tp-size {job.tp * job.ep}" + f" --ep-size {job.ep}" * (job.ep > 1)
-        flags += " --moe-runner-backend triton"
+        flags += " --quantization moe_wna16" if needs_wna16(job) else " --moe-runner-backend triton"
         flags += " --disable-shared-experts-fusion" * (self._fuses_by_default() and not self.fused)
         return [
-            f"export {self.variable}={shlex.quote(str(job.folder.resolve()))}",
-            f"python -m sglang.launch_server --model-path MODEL {flags}",
+            export(self.variable, job.folder),
+            f"python -m sglang.launch_server --model-path {model_word(job)} {flags}",
         ]
 
     def notes(self) -> list[str]:
@@ -110,6 +115,8 @@ class SglangTarget(ServerTarget):
             "target=sglang has not been run on a GPU by this project; SGLang's loader has been "
             "checked to read its files.",
             f"{self.variable} hides all the files that SGLang ships.",
+            "SGLang's default back end was not timed, and forcing Triton may be slower than it.",
+            *wna16_notes(self.job, "use --moe-runner-backend triton in its place"),
         ]
         if self.fused:
             notes.append(

@@ -1,14 +1,21 @@
 """`target=vllm`."""
 
-import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import triton
 
+from moe.tables.lookup import FOLDER_VARIABLE
 from moe.tables.server_names import VLLM
+from tuner.servers import backends
 from tuner.servers.common import ServerTile
 from tuner.servers.vllm import VllmExperts, entry_of, load
+from tuner.targets.advice import BACKENDS, DEFAULT, FLAGS, TRITON, Comparison, label
+from tuner.targets.base import LAYER, PACKED, Cell, Choice, UnavailableError
+from tuner.targets.launch import export, model_word, needs_wna16, wna16_notes
 from tuner.targets.server import ServerTarget
+from tuner.timing import Run
+from tuner.workload.batches import Batch
 
 
 class VllmTarget(ServerTarget):
@@ -21,8 +28,8 @@ class VllmTarget(ServerTarget):
             return next((value for most, value in pairs if tokens <= most), otherwise)
 
         shape, amd = self.shape, self.job.gpu.is_amd
-        if self.format.packed:
-            return self._int4_rule(tokens, step((20, 16), (40, 32), otherwise=64))
+        if self.format.grouped:
+            return self._grouped_rule(tokens, step((20, 16), (40, 32), otherwise=64))
         if self.format.block_scaled:
             side = shape.up_block[0]
             narrow = not amd and side >= 64
@@ -39,15 +46,35 @@ class VllmTarget(ServerTarget):
             2 if amd else step((32, 4), otherwise=3),
         )
 
-    def _int4_rule(self, tokens: int, block_m: int) -> ServerTile:
+    def _grouped_rule(self, tokens: int, block_m: int) -> ServerTile:
         shape, amd = self.shape, self.job.gpu.is_amd
-        if not amd and tokens * shape.top_k <= 6 * shape.num_experts:
+        if not amd and shape.format == "int4" and tokens * shape.top_k <= 6 * shape.num_experts:
             block_m = min(16, triton.next_power_of_2(tokens))
         n, k = (32, 64) if tokens == 1 else (64, 32)
         return ServerTile(block_m, n, k, num_stages=2 if amd else 3)
 
     def preload(self) -> None:
         load()
+
+    def rivals(self) -> Sequence[Choice]:
+        if not self.options.compare:
+            return ()
+        job = self.job
+        ours = [LAYER] * (job.format in BACKENDS) + [PACKED] * (job.format == "bf16")
+        # The default comes last: if it ends the process, only it is lost.
+        return ours + [DEFAULT] * (backends.default_backend(job) not in (None, "triton"))
+
+    def compile(self, batch: Batch, cell: Cell, choice: Choice) -> None:
+        if choice != DEFAULT:
+            super().compile(batch, cell, choice)
+
+    def bind(self, batch: Batch, cell: Cell, choice: Choice) -> Run:
+        if choice != DEFAULT:
+            return super().bind(batch, cell, choice)
+        try:
+            return backends.bind(str(backends.default_backend(self.job)), self.job, batch)
+        except (ValueError, ImportError) as error:
+            raise UnavailableError(" ".join(str(error).split())) from None
 
     def to_json(self, choice: ServerTile) -> dict[str, Any]:
         return entry_of(choice, self.format)
@@ -56,19 +83,48 @@ class VllmTarget(ServerTarget):
         return {"triton_version": triton.__version__} if self.job.source == "measured" else {}
 
     def closing_lines(self) -> list[str]:
-        job = self.job
-        split = f" -tp {job.tp * job.ep}" + " --enable-expert-parallel" * (job.ep > 1)
-        return [
-            f"export {self.variable}={shlex.quote(str(job.folder.resolve()))}",
-            f"vllm serve MODEL{split} --moe-backend triton",
-        ]
+        job, fastest = self.job, (self.comparison or Comparison()).fastest()
+        command = f"vllm serve {model_word(job)} -tp {job.tp * job.ep}"
+        command += " --enable-expert-parallel" * (job.ep > 1)
+        if fastest == DEFAULT:
+            return [command]
+        if fastest == TRITON:
+            command += " --quantization moe_wna16" * needs_wna16(job)
+            return [export(self.variable, job.folder), f"{command} --moe-backend triton"]
+        tables = [export(FOLDER_VARIABLE, f) for f in job.layer_folders[:1] if f.is_dir()]
+        return [*tables, f"{command} --moe-backend {FLAGS[fastest]}"]
 
     def notes(self) -> list[str]:
-        if self.job.tp == 1 or self.job.ep == 1:
-            return super().notes()
-        ranks = self.job.tp * self.job.ep
-        return [
-            *super().notes(),
-            f"vLLM never splits experts both ways: on {ranks} GPUs it reads the file of "
-            f"tp={ranks} or of ep={ranks}, and not this one.",
-        ]
+        notes, ranks = super().notes(), self.job.tp * self.job.ep
+        if self.job.tp > 1 and self.job.ep > 1:
+            notes.append(
+                f"vLLM never splits experts both ways: on {ranks} GPUs it reads the file of "
+                f"tp={ranks} or of ep={ranks}, and not this one."
+            )
+        return notes + self._advice(self.comparison or Comparison())
+
+    def _advice(self, found: Comparison) -> list[str]:
+        """What the closing lines rest on, and what they do not."""
+        default, fastest, notes = backends.default_backend(self.job), found.fastest(), []
+        notes += [f"{label(name)} was not timed: {why}." for name, why in found.untimed.items()]
+        if default == "triton":
+            notes.append(f"Here vLLM {self.server.tested} picks its Triton back end by itself.")
+        elif DEFAULT in found.means():
+            notes.append(f"vLLM's default back end here is {default}.")
+        else:
+            notes.append(
+                f"Caution: forcing Triton may be slower than vLLM's default back end"
+                f"{f' ({default})' if default else ''}, and so may the command below. Compare them "
+                "in a server with mode=serve serve.engine=vllm."
+            )
+        if len(found.means()) > 1:
+            notes.append(
+                f"The fastest that was timed is {label(fastest)}, by the geometric mean over these "
+                "token counts, for the experts alone."
+            )
+        if fastest == PACKED:
+            notes.append(
+                "moe_bf12 rounds the few smallest weights of each row. Of the back ends that keep "
+                f"every bit, the fastest is {label(found.fastest(without=PACKED))}."
+            )
+        return notes + (wna16_notes(self.job, "drop it") if fastest == TRITON else [])

@@ -18,8 +18,8 @@ def run(job: "Job", started: float | None = None) -> str:
 def plan(job: "Job") -> str:
     """Print what `run` would work on, and return the file that it would write."""
     from tuner.targets import get_target
-    from tuner.tune.report import heading
+    from tuner.tune.report import heading, show
 
     target = get_target(job)
-    print(*heading(target), f"Table: {target.path()}", *target.notes(), sep="\n")
+    show(*heading(target), f"Table: {target.path()}", *target.notes())
     return str(target.path())

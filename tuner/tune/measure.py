@@ -15,7 +15,7 @@ from tuner.targets.base import Cell, Choice, Target
 from tuner.timing import Clock
 from tuner.tune import session
 from tuner.tune.journal import OUT_OF_MEMORY
-from tuner.tune.rig import Turns
+from tuner.tune.rig import COMPILING_MULTIPLE, Turns
 from tuner.tune.search import Race, Trial
 from tuner.workers.compile_pool import Built, CompilePool
 from tuner.workers.processes import Queue, Worker, WorkerError
@@ -73,7 +73,7 @@ class Measurer:
         return trials
 
     async def _build_and_time(self, race: Race) -> dict[Choice, Trial]:
-        final, priority = race.stage == "final", self._order[race.cell]
+        final, priority = race.is_final, self._order[race.cell]
         trials = {c: Trial(error=UNCHANGED) for c in race.choices if self._is_inert(race, c)}
         choices = [choice for choice in race.choices if choice not in trials]
         anchors = [] if race.anchor is None or not choices else [race.anchor]
@@ -110,13 +110,15 @@ class Measurer:
     async def _time(self, worker: Worker, race: Race, choices: list[Choice]) -> dict[Choice, Trial]:
         """Race the choices and the anchor. Whatever one of them does costs only that one."""
         runners = list(dict.fromkeys([*([] if race.anchor is None else [race.anchor]), *choices]))
-        final, failed = race.stage == "final", {}
+        final, failed = race.is_final, {}
         loaded: list[Choice] = []
+        # Another back end compiles its kernels at its first call, and not in our pool.
+        patience = COMPILING_MULTIPLE if race.stage == "backends" else 1
         while pending := [c for c in runners if c not in failed and c not in loaded]:
             await self._open(worker)
             try:
                 args = race.cell, pending[0], race.stage, not loaded
-                error = await self._call(worker, "checking", session.load, *args)
+                error = await self._call(worker, "checking", session.load, *args, patience=patience)
             except WorkerError as crash:
                 error, loaded = str(crash), []
                 self._crashes += 1
@@ -170,10 +172,13 @@ class Measurer:
             raise TunerError(f"cannot set up the work on the GPU ({error}){hint}") from None
         self._opened = True
 
-    async def _call(self, worker: Worker, activity: str, function: Any, *args: Any) -> Any:
+    async def _call(
+        self, worker: Worker, activity: str, function: Any, *args: Any, patience: int = 1
+    ) -> Any:
+        timeout_s = self.target.job.timeout_s * patience
         async with self._using(activity):
             try:
-                return await worker.call(function, *args, timeout_s=self.target.job.timeout_s)
+                return await worker.call(function, *args, timeout_s=timeout_s)
             except WorkerError:
                 worker.stop()  # After an illegal access, every later call would fail too.
                 raise

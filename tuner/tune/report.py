@@ -2,18 +2,30 @@
 
 import json
 import math
+import re
+import shlex
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from moe.tables.files import locked, write_atomically
+from moe.tables.files import locked, read_json, write_atomically
 from tuner.config.job import Job
-from tuner.output import can_plot, console_table, figure, format_versions, markdown_table, safe_name
+from tuner.errors import printable
+from tuner.output import (
+    code_block,
+    code_span,
+    console_table,
+    format_versions,
+    markdown_table,
+    plain_text,
+    safe_name,
+)
 from tuner.targets.base import Choice, Result, Target
 from tuner.tune.journal import Journal, conditions
 from tuner.tune.measure import UNCHANGED
+from tuner.tune.plots import plots
 from tuner.tune.search import Race, Trial
 
 _SOURCES = {
@@ -21,7 +33,6 @@ _SOURCES = {
     "replayed": "Replayed from trials recorded on the {}; nothing ran here.",
     "predicted": "Predicted by the cost model, not measured: this machine has no {}.",
 }
-_LINES = {"default_us": "Default", "us": "Tuned", "layer_us": "MoELayer", "floor_us": "Floor"}
 
 
 @dataclass
@@ -83,37 +94,41 @@ def show_failures(race: Race, trials: Mapping[Choice, Trial]) -> None:
 
 
 def publish(outcome: Outcome) -> None:
-    """Write the report, and print its table and findings."""
+    """Write the report, and print its tables and findings."""
     target, job = outcome.target, outcome.target.job
     path, rows = artifact(job, "reports", ".md"), _rows(outcome)
-    findings = [*_verdict(outcome), *_effort(outcome), *target.notes(), *_clashes(target)]
+    findings = [*_verdict(outcome), *_effort(outcome), *_clashes(target), *target.notes()]
     versions = format_versions(conditions(target)["versions"])
-    tiles = ["Tiles", *(f"`{result.choice}`" for result in outcome.results)]
-    table = [[*row, last] for row, last in zip(rows, tiles, strict=True)]
-    title, *facts = heading(target)
+    tiles = ["Tiles", *(str(result.choice) for result in outcome.results)]
+    table = [[*row, code_span(last)] for row, last in zip(rows, tiles, strict=True)]
+    table[0][-1] = tiles[0]
+    races = [target.comparison.rows()] if target.comparison and target.comparison.ratios else []
+    title, *facts = map(plain_text, heading(target))
     sections = [
         f"# {title}",
         " ".join(facts),
-        f"```sh\n{job.command}\n```",
-        f"- Device: {job.gpu.name} ({job.gpu.arch})\n- Versions: {versions}\n"
-        f"- Routing: {job.routing}, seed {job.seed}\n- File: `{target.path().name}`",
+        code_block(job.command, "sh"),
+        f"- Device: {plain_text(job.gpu.name)} ({job.gpu.arch})\n- Versions: {versions}\n"
+        f"- Routing: {plain_text(job.routing)}, seed {job.seed}\n"
+        f"- File: {code_span(target.path().name)}",
         markdown_table(table, figures=False),
-        "\n".join(f"- {line}" for line in findings),
-        *_plots(outcome.results, job, path.with_suffix(".png")),
-        "```\n" + "\n".join(target.closing_lines()) + "\n```",
+        *map(markdown_table, races),
+        "\n".join(f"- {plain_text(line)}" for line in findings),
+        *plots(outcome.results, job, path.with_suffix(".png")),
+        code_block("\n".join(target.closing_lines())),
     ]
     write_atomically(path, "\n\n".join(sections) + "\n")
+    shown = console_table(rows).splitlines()
+    if job.source == "predicted":  # The tiles are all that a prediction finds.
+        shown = [f"{row}  {tile}" for row, tile in zip(shown, tiles, strict=True)]
+    for race in races:
+        shown += ["", *console_table(race).splitlines()]
     files = [f"Report: {path}", f"Table ({job.source}): {target.path()}"]
-    print(
-        "",
-        console_table(rows),
-        "",
-        *findings,
-        *files,
-        *target.closing_lines(),
-        sep="\n",
-        flush=True,
-    )
+    show("", *shown, "", *findings, *files, *target.closing_lines())
+
+
+def show(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
 
 
 def _rows(outcome: Outcome) -> list[list[str]]:
@@ -121,11 +136,11 @@ def _rows(outcome: Outcome) -> list[list[str]]:
         return form.format(top / bottom) if top and bottom else "-"
 
     results = outcome.results
-    unit = "us (predicted)" if outcome.target.job.source == "predicted" else "us"
+    best = "Predicted us" if outcome.target.job.source == "predicted" else "Tuned us"
     columns = {
         "Batch size": [str(r.cell) + " (not tuned)" * (r.source == "untuned") for r in results],
-        f"Default {unit}": [ratio(r.default_us, 1, "{:.1f}") for r in results],
-        f"Tuned {unit}": [ratio(r.us, 1, "{:.1f}") for r in results],
+        "Default us": [ratio(r.default_us, 1, "{:.1f}") for r in results],
+        best: [ratio(r.us, 1, "{:.1f}") for r in results],
         "Speed-up": [ratio(r.default_us, r.us, "{:.3f}x") for r in results],
         "Noise": [ratio(r.noise, 1, "{:.1%}") for r in results],
         "Share of floor": [ratio(r.floor_us, r.us, "{:.0%}") for r in results],
@@ -151,12 +166,18 @@ def _verdict(outcome: Outcome) -> list[str]:
         lines.append(f"{outcome.kernels} kernels were compiled for {job.gpu.arch}; none was run.")
         if done and not changed:
             lines.append("These are the default's own tiles: only measuring can find faster ones.")
+        lines.append(f"Next, measure. On a machine with that GPU, run: {_measuring(job)}")
     elif done and not changed:
         lines.append("Tuning gained nothing: the default is as fast, within the noise, everywhere.")
     elif changed:
         gain = f", by {outcome.speed_up:.3f}x over all (geometric mean)" if outcome.speed_up else ""
         lines.append(f"Tuning beat the default at {changed} of {len(done)} batch sizes{gain}.")
     return lines
+
+
+def _measuring(job: Job) -> str:
+    """The job's command for whichever GPU is present, since a card's variants differ in name."""
+    return shlex.join(w for w in shlex.split(job.command) if not re.match(r"\+*hw[.=]", w))
 
 
 def _effort(outcome: Outcome) -> list[str]:
@@ -181,64 +202,21 @@ def _effort(outcome: Outcome) -> list[str]:
 
 def _clashes(target: Target) -> list[str]:
     """A warning if other experts were tuned into this file. Servers' names leave out H and k."""
-    job, shape = target.job, target.job.shape
+    job, shape, warnings = target.job, target.job.shape, []
     register = job.out / "journals" / job.target / "tables.json"
     work = f"H={shape.hidden_size}, k={shape.top_k} of {shape.total_experts}, gated={shape.gated}"
     with locked(register):
         try:
-            tables = json.loads(register.read_bytes())
-        except (OSError, ValueError):
-            tables = {}
-        users = tables.setdefault(str(target.path().relative_to(job.out)), {})
-        users[work] = job.model
+            tables = read_json(register, "it is started anew") if register.exists() else {}
+        except ValueError as error:  # It only serves this warning, so the job goes on.
+            tables, warnings = {}, [f"Warning: {error}."]
+        name = str(target.path().relative_to(job.out))
+        users = tables[name] if isinstance(tables.get(name), dict) else {}
+        tables[name] = users | {work: job.model}
         write_atomically(register, json.dumps(tables, indent=2))
-    return [
+    return warnings + [
         f"Warning: {model} ({other}) was tuned into the same file, and its entries for these "
         "batch sizes are replaced. Give each model its own out= folder."
         for other, model in users.items()
         if other != work
     ]
-
-
-def _plots(results: Sequence[Result], job: Job, image: Path) -> list[str]:
-    """A Mermaid chart, which survives pasting; and with matplotlib, an image of the times."""
-    timed = [result for result in results if result.us]
-    if not timed:
-        return []
-    found = [_speed_ups(timed, job)]
-    if can_plot():
-        _draw_times(timed, job, image)
-        found.append(f"![Microseconds by batch size]({image.name})")
-    return found
-
-
-def _speed_ups(results: Sequence[Result], job: Job) -> str:
-    ratios = [round(r.default_us / r.us, 3) if r.us and r.default_us else 1.0 for r in results]
-    labels = ", ".join(f'"{result.cell}"' for result in results)
-    return "\n".join(
-        [
-            "```mermaid",
-            "xychart-beta",
-            f'  title "Speed-up over the default ({job.source})"',
-            f'  x-axis "Batch size" [{labels}]',
-            f'  y-axis "Speed-up" {min(*ratios, 1) - 0.05:.2f} --> {max(*ratios, 1) + 0.05:.2f}',
-            f"  bar {ratios}",
-            "```",
-        ]
-    )
-
-
-def _draw_times(results: Sequence[Result], job: Job, path: Path) -> None:
-    with figure(path, dpi=110, figsize=(7, 4)) as axes:
-        for pass_name in job.passes:
-            for column, label in _LINES.items():
-                points = [
-                    r for r in results if r.cell.pass_name == pass_name and getattr(r, column)
-                ]
-                if points:
-                    times = [getattr(result, column) for result in points]
-                    name = label if pass_name == "forward" else f"{label}, {pass_name}"
-                    style = "k:" if column == "floor_us" else ".-"
-                    axes.loglog([result.cell.tokens for result in points], times, style, label=name)
-        axes.set(xlabel="Batch size", ylabel=f"Microseconds ({job.source})", title=job.title)
-        axes.legend()

@@ -7,14 +7,14 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import starmap
 
-from moe.tiles.cost import floor_us
-from moe.tiles.counts import expected_blocks
 from tuner.config.job import Job
 from tuner.errors import TunerError
 from tuner.targets import get_target
+from tuner.targets.advice import Comparison
 from tuner.targets.base import LAYER, Cell, Choice, Result, Target
-from tuner.timing import Ceilings, Clock, GraphClock
+from tuner.timing import Clock, GraphClock
 from tuner.tune import report
+from tuner.tune.compare import compare
 from tuner.tune.journal import Journal
 from tuner.tune.measure import Measurer, build
 from tuner.tune.report import Outcome
@@ -35,7 +35,7 @@ def tune(
 ) -> Outcome:
     """Search, write the table and the report, and print the results. Ctrl-C ends it early."""
     run = _Run(target, time.monotonic() if started is None else started, clock, Rig(target.job))
-    print(*report.heading(target), sep="\n", flush=True)
+    report.show(*report.heading(target))
 
     async def work() -> None:
         async with run.rig.measuring.borrow(0) as worker:
@@ -60,7 +60,7 @@ def tune_together(
             async with rig.measuring.borrow(rank) as worker:
                 run = _Run(target, time.monotonic(), clock, rig, rank)
                 await run.all_cells(worker, progress=False)
-            print("", *report.heading(target), sep="\n")
+            report.show("", *report.heading(target))
             run.finish()
             return _summary(run.outcome)
         except TunerError as error:
@@ -148,6 +148,11 @@ class _Run:
             await asyncio.gather(ahead, return_exceptions=True)
         if measurer.cut_short:
             self.outcome.ended = "out of budget"
+        if rivals := (target := self.outcome.target).rivals():
+            if self.progress:
+                print("The file is written. Timing the other back ends...", flush=True)
+            target.comparison = Comparison()
+            await compare(target.comparison, rivals, self.results, measurer)
 
     async def _search(self, timer: Timer) -> None:
         target = self.outcome.target
@@ -167,13 +172,10 @@ class _Run:
         for choice in dict.fromkeys(target.ranked(cell)):
             built = await build(self.pool, target, cell, [choice], self.cells.index(cell))
             if built[choice].error is None:
-                us, default_us = (
-                    target.predicted_us(cell, c) for c in (choice, target.default(cell))
-                )
-                return Result(cell, choice, "predicted", us, default_us, None, _floor(job, cell))
+                return Result(cell, choice, "predicted", target.predicted_us(cell, choice))
             error = str(built[choice].error)
             report.show_failures(Race(cell, "trial", [choice]), {choice: Trial(error=error)})
-        raise TunerError(f"no tile builds for {job.gpu.name} at {cell} tokens: {error}")
+        raise TunerError(f"no tile builds for {job.gpu.name} at {cell} tokens ({error}): check hw=")
 
     async def _keep(self, work: Awaitable[Result]) -> None:
         result = await work
@@ -204,14 +206,3 @@ def _replaying(recorded: Callable[[Cell, Choice], float]) -> Timer:
         }
 
     return timer
-
-
-def _floor(job: Job, cell: Cell) -> float | None:
-    """The floor under even routing, at the datasheet's rates."""
-    if cell.pass_name != "forward":
-        return None
-    shape, rates = job.shape, Ceilings.datasheet(job.gpu).rates(job.format)
-    touched = expected_blocks(
-        shape, cell.tokens, cell.tokens
-    )  # One block holds all of an expert's.
-    return floor_us(shape, cell.tokens, touched, shape.local_rows(cell.tokens), *rates)

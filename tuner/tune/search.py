@@ -14,10 +14,14 @@ class Race(NamedTuple):
     """Choices to time in turns with an anchor, which cancels the GPU's drift between races."""
 
     cell: Cell
-    stage: str  # "trial", "skewed", "hint" or "final"
+    stage: str  # "trial", "skewed", "hint", "final" or "backends"
     choices: Sequence[Choice]
     anchor: Choice | None = None
     kinds: Mapping[Choice, str] = {}  # of the hints
+
+    @property
+    def is_final(self) -> bool:
+        return self.stage in ("final", "backends")
 
 
 class Trial(NamedTuple):

@@ -8,7 +8,7 @@ from triton.errors import TritonError
 
 from moe.kernels.hopper import HopperUnavailableError
 from tuner.errors import one_line
-from tuner.targets.base import Cell, Choice, Target
+from tuner.targets.base import Cell, Choice, Target, UnavailableError
 from tuner.targets.moe import resolve
 from tuner.timing import ROUNDS, Ceilings, Clock, Lap, Timing, take_turns
 from tuner.tune.journal import OUT_OF_MEMORY
@@ -22,11 +22,11 @@ _meta_workloads: dict[Any, Workload] = {}
 
 def dry_run(target: Target, cell: Cell, choice: Choice) -> None:
     """Make the choice's launches on meta tensors."""
+    target, choice = resolve(target, cell, choice)
     job = target.job
     key = job.shape, job.activation, job.gpu, job.layer.get("expert_bias")
     if key not in _meta_workloads:
         _meta_workloads[key] = job.workload("meta")
-    target, choice = resolve(target, cell, choice)
     target.compile(_meta_workloads[key].batch(cell.tokens), cell, choice)
 
 
@@ -35,7 +35,14 @@ class _Session:
         self.target, self.clock = target, clock()
         self.rates = Ceilings.datasheet(target.job.gpu).rates(target.job.format)
         self.workload = target.job.workload()
+        self._workloads = {target.job.shape: self.workload}
         self.laps: dict[Choice, Lap] = {}
+
+    def workload_of(self, target: Target) -> Workload:
+        """A rival may take its weights in another format. It sees the same tokens and routings."""
+        if target.job.shape not in self._workloads:
+            self._workloads[target.job.shape] = target.job.workload()
+        return self._workloads[target.job.shape]
 
 
 _sessions: list[_Session] = []  # the current job's only
@@ -72,9 +79,10 @@ def load(cell: Cell, choice: Choice, stage: str, first: bool) -> str | None:
     (session,) = _sessions
     if first:
         session.laps.clear()
-    batch = session.workload.batch(cell.tokens, "skewed" if stage == "skewed" else None)
     target, resolved = resolve(session.target, cell, choice)
     try:
+        routing = "skewed" if stage == "skewed" else None
+        batch = session.workload_of(target).batch(cell.tokens, routing)
         run = target.bind(batch, cell, resolved)
         error = target.error(batch, cell, run)
         if not error < batch.tolerance:
@@ -84,11 +92,13 @@ def load(cell: Cell, choice: Choice, stage: str, first: bool) -> str | None:
         run(len(batch.calls) - 1)
     except torch.OutOfMemoryError:
         return OUT_OF_MEMORY
+    except UnavailableError as reason:
+        return str(reason)
     except (TritonError, HopperUnavailableError) as refusal:  # It was never launched.
         return one_line(refusal)
     finally:
         _finish()
-    calls = len(batch.calls) // (1 if stage in ("final", "skewed") else 2)
+    calls = len(batch.calls) // (2 if stage in ("trial", "hint") else 1)
     session.laps[choice] = session.clock.record(run, calls)
     return None
 

@@ -18,6 +18,7 @@ from tuner.workload.sheets import MOST_BYTES, Row, number, read_rows
 
 MOST_IDS = 2**26
 _ID_BOUND = 2**31  # The kernels take int32.
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?(e[+-]?\d+)?", re.IGNORECASE)
 _MISSING = re.compile(r"nan|inf(inity)?|n/?a|null|none|true|false", re.IGNORECASE)
 
 
@@ -106,24 +107,22 @@ def _body(rows: Iterator[Row]) -> Iterator[tuple[Row, list[str]]]:
     """The rows below any title and heading, without the column of row numbers that pandas adds."""
     indexed = False
     for row in rows:
-        words = _words(row.cells)
+        words = _words(row)
         named = [word for word in words if word[:1].isalpha() and not _MISSING.fullmatch(word)]
-        numbers = sum(word[:1].isdigit() for word in words)
+        numbers = sum(bool(_NUMBER.fullmatch(word)) for word in words)
         counted = row.cells == ["", *map(str, range(len(row.cells) - 1))]
-        if not counted and not (named and 2 * numbers <= len(words) + (len(row.cells) == 1)):
+        if not counted and not (named and 2 * numbers <= len(words)):
             for each in chain([row], rows):
-                if words := _words(each.cells[indexed:]):
+                if words := _words(each, indexed):
                     yield each, words
             return
         indexed = not row.cells[0]
 
 
-def _words(cells: list[str]) -> list[str]:
+def _words(row: Row, first: int = 0) -> list[str]:
     """A cell may hold a printed list, or numbers that spaces part. An empty cell stays one."""
-    parts = (
-        re.findall(r"""(?:[^\s,"'\[\]()]|,(?=\d))+""", cell) if cell else [""] for cell in cells
-    )
-    return list(chain.from_iterable(parts))
+    word = r"""[^\s,"'\[\]()]+""" if row.delimiter == "," else r"""[^\s"'\[\]()]+"""
+    return [part for cell in row.cells[first:] for part in re.findall(word + "|^$", cell)]
 
 
 def _check_count(count: int) -> None:
