@@ -80,6 +80,10 @@ def test_no_candidate_spans_two_fp8_scales(server, hw):
         "\ufeff" + "\r\n".join([HEADING, *ROWS]),
         "\n".join([HEADING, "", *ROWS, ",,,"]).replace(",", ";"),
         "\n".join([HEADING, *ROWS]).replace(",", ", "),
+        "\n".join([HEADING, *ROWS]).replace(",", ";").replace(".", ","),
+        "\n".join([HEADING, *ROWS]).replace("180.5", '"180,5"'),
+        "\n".join(["sep=;", HEADING, *ROWS]).replace(",", ";"),
+        "\n".join(["Trials, H100", "", HEADING.upper(), *ROWS]).replace("h100", "H100"),
     ],
 )
 def test_trials_saved_by_a_spreadsheet_are_read(tmp_path, text):
@@ -95,6 +99,8 @@ def test_trials_saved_by_a_spreadsheet_are_read(tmp_path, text):
         ([], "lacks these columns"),
         ([HEADING, ROWS[0].replace("180.5", "fast")], "line 2: us='fast'"),
         ([HEADING, ROWS[0].replace(",64,", ",63,")], "line 2: BLOCK_SIZE_N=63"),
+        ([HEADING, ROWS[0].replace("180.5", '"1,805"')], "line 2.*decimals or thousands"),
+        ([HEADING + ",US", ROWS[0] + ",1"], "column us twice"),
         ([HEADING, ROWS[0], "h100,1"], "line 3: 2 values"),
         ([HEADING, ROWS[0].replace("h100", "a100")], "It holds hw=a100 model=qwen3_235b tp=4"),
     ],

@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 
 import json
+import shlex
 from dataclasses import replace
 
 import pytest
@@ -35,6 +36,7 @@ SGLANG_NAMES = {
     "model=glm45 tp=2 ep=4 hw=h20": "E=40,N=768,device_name=NVIDIA_H20",
     "model=glm45 tp=8 hw=h20 server.fused_shared_expert=false": "E=160,N=192,device_name=NVIDIA_H20",
     "model=glm45 tp=8 dtype=fp8_channel hw=h20": f"E=161,N=192,device_name=NVIDIA_H20{FP8},per_channel_quant=True",
+    "model=glm45 tp=4 dtype=int4 hw=h20": "E=161,N=192,device_name=NVIDIA_H20,dtype=int4_w4a16",
     "model=qwen3_next tp=4 hw=h20": "E=513,N=128,device_name=NVIDIA_H20",
     "model=hunyuan3 tp=4 hw=h20": "E=64,N=768,device_name=NVIDIA_H20",
     "model=deepseek_v3 tp=8 dtype=fp8 hw=h20": f"E=257,N=256,device_name=NVIDIA_H20{FP8},block_shape=[128, 128]",
@@ -83,14 +85,35 @@ def test_a_file_fills_the_range_and_later_runs_merge_into_it(tmp_path, server):
     assert body["2048"] == target.default(Cell(2048)).to_json()
 
 
-def test_only_vllms_int4_entries_have_split_k():
+def test_only_vllms_integer_entries_have_split_k():
     for server, format, wanted in (
         ("vllm", "int4", 1),
+        ("vllm", "int8", 1),
         ("sglang", "int4", None),
         ("vllm", "bf16", None),
     ):
         target = make_target(SMALL, f"target={server}", f"dtype={format}")
         assert target.to_json(ServerTile.from_json(ENTRY | {"SPLIT_K": 1})).get("SPLIT_K") == wanted
+
+
+def test_an_int8_file_of_the_first_release_gains_the_key_that_vllm_needs(tmp_path):
+    target = make_target(SMALL, "target=vllm", "dtype=int8", f"out={tmp_path}")
+    target.path().parent.mkdir(parents=True)
+    target.path().write_text(json.dumps({"7": ENTRY}))
+    target.write([])
+    assert json.loads(target.path().read_text())["7"] == ENTRY | {"SPLIT_K": 1}
+
+
+@pytest.mark.parametrize(("method", "wna16"), [("awq", True), ("compressed-tensors", False)])
+def test_the_command_suits_the_checkpoint(tmp_path, method, wna16):
+    config = {"hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 8}
+    config |= {"num_experts_per_tok": 2, "quantization_config": {"quant_method": method, "bits": 4}}
+    (folder := tmp_path / "it's $(mine)").mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    for server in ("vllm", "sglang"):
+        target = make_target(f"target={server} dtype=int4 hw=h20", f"hf_model={folder}/config.json")
+        words = shlex.split(target.closing_lines()[-1])
+        assert str(folder) in words and ("moe_wna16" in words) == wna16
 
 
 def test_a_broken_output_file_stops_the_job_and_is_kept(tmp_path):
@@ -116,7 +139,9 @@ def test_the_search_starts_from_the_users_file_with_its_depth_clamped(tmp_path, 
     ("overrides", "words"),
     [
         ("model=glm45 ep=8 target=vllm", ["VLLM_TUNED_CONFIG_FOLDER=", "-tp 8 --enable-expert-parallel --moe-backend triton"]),
-        ("model=glm45 tp=8 target=sglang", ["SGLANG_MOE_CONFIG_DIR=", "--moe-runner-backend triton", "not been run on a GPU"]),
+        ("model=glm45 tp=8 target=sglang", ["SGLANG_MOE_CONFIG_DIR=", "--moe-runner-backend triton", "not been run on a GPU", "may be slower"]),
+        ("model=glm45 dtype=int4 target=vllm", ["--quantization moe_wna16 --moe-backend triton", "compressed-tensors"]),
+        ("model=glm45 dtype=int8 target=sglang", ["MODEL --tp-size 1 --quantization moe_wna16\n"]),
     ],
 )  # fmt: skip
 def test_the_closing_lines_give_the_variable_and_the_flag(overrides, words):

@@ -31,7 +31,7 @@ PREDICTED = replace(MEASURED, source="predicted")
 
 def marked(mark, **changes):
     """Tiles that no ranking gives, told apart by their group."""
-    return dict.fromkeys(("up", "down"), Tile(16, 32, 32, group_m=100 + mark, **changes))
+    return dict.fromkeys(("up", "down"), Tile(16, 32, 32, group_m=100 + mark % 900, **changes))
 
 
 def save(folder, entries, provenance=MEASURED, shape=SHAPE, gpu=GPU):
@@ -112,8 +112,10 @@ def test_writers_that_share_a_file_lose_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "format_version is 2"),
+        ('"format_version": 1', '"format_version": 2', "format_version is 2.*upgrade"),
         ('"1": {', '"one": {', "'one'"),
+        ('"1": {', '"08": {', "token count 8 twice"),
+        ('"1": {', '"99999999999": {', "token count up to"),
         ('"1": {', '"8": {', "'8' appears twice"),
         ('"BLOCK_SIZE_N": 64', '"BLOCK_SIZE_N": 48', "configs.8.down: BLOCK_SIZE_N=48"),
         ('"swap"', '"swop"', "configs.1.up: unknown key 'swop'"),
@@ -166,6 +168,16 @@ def test_a_tile_that_cannot_run_gets_a_warning_and_the_default(folder, tile, rea
     with pytest.warns(UserWarning, match=reason):
         found = lookup.tiles_for(job.shape, 64, job.gpu)
     assert pass_refusal(found, job.shape, 64, job.gpu) is None
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("GROUP_SIZE_M", 2**31 - 1), ("num_warps", 64), ("persistent", 10**9)]
+)
+def test_a_setting_out_of_range_gets_a_warning_and_the_default(folder, key, value):
+    tile = Tile.from_json(marked(1)["up"].to_json() | {key: value})
+    save(folder, {8: {"up": tile, "down": tile}})
+    with pytest.warns(UserWarning, match=f"{key}={value}"):
+        assert lookup.tiles_for(SHAPE, 8, GPU) == default_tiles(SHAPE, 8, GPU)
 
 
 def test_the_order_of_places(folder, tmp_path_factory, monkeypatch):

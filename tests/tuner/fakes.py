@@ -11,7 +11,7 @@ from moe import reference
 from moe.tables.files import write_atomically
 from moe.tiles.gpu import INTERPRETER
 from tuner.config.job import Job, split_shape
-from tuner.targets.base import Target
+from tuner.targets.base import Target, UnavailableError
 from tuner.targets.moe import MoeTarget
 from tuner.timing import Ceilings
 
@@ -93,6 +93,16 @@ class Scripted(Target):
 
     def closing_lines(self):
         return []
+
+
+class WithRivals(Scripted):
+    def rivals(self):
+        return "40", "wrong", "absent"
+
+    def bind(self, batch, cell, choice):
+        if choice == "absent":
+            raise UnavailableError("not installed")
+        return super().bind(batch, cell, choice)
 
 
 def runs(out):

@@ -205,7 +205,7 @@ class ServerTarget(Target):
         title, notes = self.server.title, super().notes()
         if self._own_activation != self.job.activation:
             notes.append(
-                f"{self.job.activation} stands in for {self._own_activation}, which needs the same tiles."
+                f"{self.job.activation} stands in for {self._own_activation} in the timing."
             )
         if self.start:
             notes.append(f"The search starts from {self.start.path}.")

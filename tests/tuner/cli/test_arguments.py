@@ -107,6 +107,40 @@ def test_what_cannot_be_translated_is_refused(argv, message):
         translate(argv.split())
 
 
+NAME = "E=16,N=3072,device_name=NVIDIA_A100-SXM4-80GB.json"
+SHIPPED = "lib/site-packages/vllm/model_executor/layers/fused_moe/configs"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{WARNING}/home/sglang/env/{SHIPPED}/{NAME}",
+        f"(Worker_TP0 pid=7) {WARNING}/sglang/configs/triton_3_6_0/{NAME}, /{SHIPPED}/{NAME}",
+        f"{WARNING}/sglang/{NAME}\n{WARNING}/sglang/{NAME}",
+    ],
+)
+def test_a_folders_name_does_not_decide_the_server(line):
+    for words in ([line], line.split()):
+        assert (
+            translate([*words, "model=Hunyuan3"])[:4]
+            == ["ep=4", "dtype=bf16", "hw=a100", "target=vllm"]
+        )
+
+
+def test_two_warnings_get_a_command_each():
+    with pytest.raises(TunerError, match="2 files") as refusal:
+        translate([f"{WARNING}/a/{NAME}\n{WARNING}/a/E=160,N=192,device_name=NVIDIA_H20.json"])
+    commands = str(refusal.value).partition("each of: ")[2].split(" | ")
+    jobs = [compose_job(translate(shlex.split(command))) for command in commands]
+    assert [job.model for job in jobs] == ["hunyuan3", "glm45"]
+
+
+def test_flags_take_any_case_and_lists_with_commas():
+    flags = "--model GLM-4.5 --dtype BFloat16 --batch-size 1,2 4 --tune hw=H20"
+    job = compose_job(translate(flags.split()))
+    assert (job.model, job.format, job.batch_sizes, job.hw) == ("glm45", "bf16", (1, 2, 4), "h20")
+
+
 def test_a_launcher_that_is_not_installed_gets_an_install_hint(monkeypatch):
     monkeypatch.setattr(arguments, "find_spec", lambda name: None)
     with pytest.raises(TunerError, match="pip install hydra-submitit-launcher"):

@@ -1,35 +1,24 @@
 """`python -m tuner`, as users type it."""
 
 import json
-import logging
+import re
+import shlex
 import subprocess
 import sys
+from itertools import cycle, islice
 from pathlib import Path
 
 import pytest
 import torch
 
 import moe
-from tuner.__main__ import main
+from tuner.cli.arguments import translate
 from tuner.config.compose import compose_job
+from tuner.config.names import MODES
 from tuner.config.schema import group_files
+from tuner.targets import TARGETS
 
 ROOT = Path(__file__).parents[3]
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    def run(words):
-        monkeypatch.setattr(sys, "argv", ["tuner", f"out={tmp_path}", *words.split()])
-        monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
-        monkeypatch.setattr(logging.root, "handlers", [])  # Hydra installs its own.
-        try:
-            status = main()
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize("model", group_files("model"))
@@ -47,8 +36,7 @@ def test_every_model_makes_a_layer(model):
 def test_every_gpu_and_format_makes_a_job():
     gpus = [name for name in group_files("hw") if name != "auto"]
     formats = list(group_files("dtype"))
-    assert len(gpus) >= len(formats)
-    for hw, format in zip(gpus, formats * 2, strict=False):
+    for hw, format in islice(zip(cycle(gpus), cycle(formats)), max(len(gpus), len(formats))):
         job = compose_job(["model=qwen3_30b", f"hw={hw}", f"dtype={format}", "batch_sizes=7"])
         assert (job.hw, job.format, job.batch_sizes) == (hw, format, (7,))
 
@@ -76,6 +64,22 @@ def test_every_gpu_and_format_makes_a_job():
         ("hf_model=./missing/config.json", "missing"),
         ("model.hidden_size=64", "model.intermediate_size is not set"),
         ("", "no model is given"),
+        ("model=glm45 hw=null", "hw=null is unknown: use one of a100"),
+        ("model=null", "model=null is unknown"),
+        ("model=glm45 dtype=[fp8,bf16]", "is unknown"),
+        ("model=glm45,qwen3_30b", "--multirun"),
+        ("model=glm45 hw.arch=sm_90a", "sm_90a: write it as sm_90"),
+        ("model=glm45 hw.shared_memory=1", "32768 or more"),
+        ("model=glm45 hw.tflops=nan", "hw.tflops=nan"),
+        ("model=glm45 out=", "out= is empty"),
+        ("model=glm45 routing=~nobody/ids.csv", "uniform, skewed"),
+        ("model=glm45 model.activation=swiglu(limit=-1)", "limit"),
+        (
+            "model=glm45 dtype=nvfp4 target=vllm",
+            "no nvfp4 path, so no tuned file applies: use target=moe",
+        ),
+        ("model=glm45 dtype=bf12 target=sglang", "no bf12 path"),
+        ("model=glm45 dtype=mxfp8 target=vllm", "no mxfp8 path"),
     ],
 )
 def test_a_bad_override_gets_one_line(command, words, message):
@@ -105,6 +109,42 @@ def test_a_hugging_face_config_stands_for_a_model(tmp_path):
     assert found == compose_job(["model=qwen3_30b", *common]).shape
 
 
+def test_a_config_that_no_layer_fits_still_gives_a_plan(command, tmp_path):
+    config = {"hidden_size": 512, "moe_intermediate_size": 256, "n_routed_experts": 8}
+    config |= {"num_experts_per_tok": 2, "hidden_act": "novel", "scoring_func": "novel"}
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    status, out, _ = command(f"model={tmp_path} hw=b300 mode=plan")
+    assert status == 0 and "E=8,N=256,device_name=NVIDIA_B300" in out and "add dtype=fp8" in out
+
+
+@pytest.mark.parametrize("target", ["moe", "vllm", "sglang"])
+def test_an_activation_takes_parameters_without_quotes(command, target):
+    words = f"model=glm45 model.activation=SwiGLU(limit=10) hw=h100 target={target} mode=plan"
+    status, out, _ = command(words)
+    assert status == 0 and "swiglu(limit=10.0)" in out
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(b"hidden_size: 64\n\ttop_k: 2\n", "not tabs"), ("top_k: 2".encode("utf-16"), "UTF-8")],
+)
+def test_a_broken_preset_gets_one_line(command, tmp_path, text, message):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "mine.yaml").write_bytes(text)
+    status, _, err = command(f"model=mine hw=h100 mode=plan --config-dir {tmp_path}")
+    assert status == 1 and err.count("\n") == 1 and message in err
+
+
+def test_the_help_explains_modes_and_targets_and_its_examples_are_valid(command):
+    status, out, _ = command("--help")
+    assert status == 0 and "Config file not found" in out
+    assert all(re.search(rf"^  {name} +[A-Za-z]", out, re.M) for name in (*MODES, *TARGETS))
+    for example in re.findall(r"^  python -m tuner (.*?)(?:  |$)", out, re.M):
+        if "--" not in example and "hf_model" not in example:
+            assert compose_job(translate([*shlex.split(example), "hw=h100"])).shape
+
+
 @pytest.mark.compiles
 def test_a_prediction_compiles_for_the_absent_gpu_and_says_what_it_is(tmp_path):
     words = ["model=qwen3_235b", "hw=b200", "dtype=fp8", "batch_sizes=1", f"out={tmp_path}"]
@@ -118,3 +158,6 @@ def test_a_prediction_compiles_for_the_absent_gpu_and_says_what_it_is(tmp_path):
     for text in (done.stdout, report.read_text()):
         assert "not measured" in text and f"MOE_TUNED_CONFIG_FOLDER={table.parent}" in text
         assert "kernels were compiled for sm_100" in text and "\n0 kernels" not in text
+        assert "Predicted us" in text and "up: " in text and "Speed-up" not in text
+        assert not re.search(r"\d\.\d+x\b", text)
+        assert "run: python -m tuner model=qwen3_235b dtype=fp8 batch_sizes=1" in text

@@ -7,6 +7,7 @@ import pytest
 
 from tests.servers.common import TRIALS
 from tests.support.processes import run_python
+from tuner.cli.sweep import visible_gpus
 
 SWEEP = (
     *("-m", "tuner", "--multirun", "model=qwen3_235b", "tp=4", "dtype=bf16,fp8", "hw=h100"),
@@ -34,6 +35,15 @@ def test_jobs_never_share_a_gpu_even_with_more_workers_than_gpus(tmp_path):
     assert {gpu for gpu, _, _ in jobs} <= {"3", "5"}
     for (gpu, _, end), (next_gpu, start, _) in itertools.pairwise(jobs):
         assert gpu != next_gpu or end <= start
+
+
+@pytest.mark.parametrize(
+    ("value", "names"),
+    [("0,-1,1", ["0"]), ("2, 3,x,4", ["2", "3"]), ("0,,1", ["0"]), ("GPU-8a,1", ["GPU-8a", "1"])],
+)
+def test_the_list_of_gpus_ends_at_the_first_invalid_entry(monkeypatch, value, names):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", value)
+    assert visible_gpus()[1] == names
 
 
 def test_the_joblib_preset_starts_a_worker_for_each_gpu(tmp_path):

@@ -18,7 +18,7 @@ def test_every_format_with_a_file_name_has_a_row():
         ("fp8", {"use_fp8_w8a8"}, [64, 128]),
         ("fp8_tensor", {"use_fp8_w8a8"}, None),
         ("fp8_channel", {"use_fp8_w8a8", "per_channel_quant"}, None),
-        ("int8", {"use_int8_w8a16"}, None),
+        ("int8", {"use_int8_w8a16"}, [0, 128]),
         ("int4", {"use_int4_w4a16"}, [0, 128]),
     ],
 )

@@ -1,5 +1,6 @@
 """Whole jobs, through real worker processes. Only the clock is scripted."""
 
+import asyncio
 import json
 import multiprocessing
 import os
@@ -15,13 +16,24 @@ import moe
 from moe import reference
 from moe.tables import lookup
 from moe.tables.table import read_table
-from tests.tuner.fakes import LAYER, Interpreted, Scripted, ScriptedClock, make_job, runs
+from tests.tuner.fakes import (
+    LAYER,
+    Interpreted,
+    Scripted,
+    ScriptedClock,
+    WithRivals,
+    make_job,
+    runs,
+)
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
+from tuner.targets.base import PACKED, Cell
 from tuner.targets.moe import MoeTarget
+from tuner.tune import session
 from tuner.tune.journal import Journal, conditions, read_journal
 from tuner.tune.report import artifact
-from tuner.tune.runner import tune
+from tuner.tune.rig import Turns
+from tuner.tune.runner import tune, tune_together
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 FAULTS = {
@@ -156,6 +168,74 @@ def test_two_models_in_one_file_get_a_warning(job, capsys):
     run(make_job(job.out, layer=LAYER | {"hidden_size": 128}, model="wider"))
     assert f"Warning: {job.model} (H=64" in capsys.readouterr().out
     (job.out / "journals" / "moe" / "tables.json").unlink()
+
+
+@pytest.mark.parametrize(
+    "text", ["[]", "[" * 100_000, '{"tuned/moe/E=4,scripted.json": 3}'], ids=len
+)
+def test_a_broken_register_costs_no_result(job, capsys, text):
+    (register := job.out / "journals" / "moe" / "tables.json").parent.mkdir(
+        parents=True, exist_ok=True
+    )
+    register.write_text(text)
+    assert run(job).results[0].choice == "80"
+    assert ("tables.json" in capsys.readouterr().out) == text.startswith("[")
+    assert job.model in json.loads(register.read_text())["tuned/moe/E=4,scripted.json"].values()
+
+
+def test_a_users_text_stays_text(job, capsys):
+    name = "<img src=x> [a](b) $\\x$ \x1b[2J\n# ```"
+    job = replace(job, model=name, command=f"python -m tuner '{name}'")
+    run(job)
+    heading, _, rest = artifact(job, "reports", ".md").read_text().partition("\n")
+    assert heading.startswith(r"# &lt;img src=x&gt; \[a\](b)") and "tp=1" in heading
+    assert f"````sh\n{job.command}\n````" in rest and "\x1b" not in capsys.readouterr().out
+
+
+def test_jobs_side_by_side_end_as_they_would_alone(job, capsys):
+    jobs = [replace(job, model=f"{job.model}{n}", batch_sizes=(n, 9)) for n in range(1, 4)]
+    choices = [("100", "80"), ("wrong",), ("100", "dies", "50")]
+    first, failed, last = tune_together(list(map(Scripted, jobs, choices)), 2, ScriptedClock)
+    assert "1.250x" in first and "no candidate worked" in str(failed) and "2.000x" in last
+    assert capsys.readouterr().out.count("Table (measured)") == 3
+
+
+def test_a_job_that_times_has_the_gpu_alone():
+    turns, running, seen = Turns(), [], []
+
+    async def use(name):
+        async with turns.alone() if name == "timing" else turns.shared():
+            running.append(name)
+            for _ in range(3):
+                await asyncio.sleep(0)
+                seen.append(tuple(running))
+            running.remove(name)
+
+    async def everyone():
+        await asyncio.gather(*map(use, ["checking", "checking", "timing"] * 3))
+
+    asyncio.run(everyone())
+    assert ("checking", "checking") in seen
+    assert {each for each in seen if "timing" in each} == {("timing",)}
+
+
+def test_rivals_are_checked_and_raced_and_one_that_fails_is_dropped(job, capsys):
+    target = WithRivals(replace(job, batch_sizes=(4, 70)))
+    found = tune(target, clock=ScriptedClock).target.comparison
+    assert found.ratios == {"40": {4: 0.5, 70: 0.5}}
+    assert "wrong output" in found.untimed["wrong"] and found.untimed["absent"] == "not installed"
+    assert [choice for _, choice, *_ in runs(job.out)].count("wrong") == 1
+    assert "2.00x" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+def test_the_packed_rival_runs_the_real_kernels_on_weights_of_its_own(job):
+    session.start(MoeTarget(job), ScriptedClock, False)
+    try:
+        assert session.load(Cell(1), PACKED, "backends", True) is None
+        assert {shape.format for shape in session._sessions[0]._workloads} == {"bf16", "bf12"}
+    finally:
+        session.release()
 
 
 def check_that_the_layer_uses(outcome, monkeypatch):

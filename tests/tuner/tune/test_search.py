@@ -3,11 +3,17 @@
 import asyncio
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
+from moe.tables import lookup
+from moe.tables.table import Entry, Provenance, merge_table, table_name
+from moe.tiles.ranking import families
+from moe.tiles.tile import Tile
 from tests.tuner.fakes import Scripted, make_job
 from tuner.config.compose import compose_job
+from tuner.targets import shortlist
 from tuner.targets.base import LAYER, Cell, Variant
 from tuner.targets.moe import MoeTarget
 from tuner.tune.search import Trial, search
@@ -108,3 +114,48 @@ def test_one_broken_tile_of_the_default_does_not_sink_the_search(qwen):
     broken = qwen.default(cell)["down"]
     result, _ = run_search(qwen, lambda c, _: math.inf if c["down"] == broken else 100.0, cell)
     assert result.us == 100.0 and result.choice["down"] != broken
+
+
+def tried(target, cell):
+    races = run_search(target, lambda choice, _: 100.0, cell)[1]
+    return [choice for race in races if race.stage == "trial" for choice in race.choices]
+
+
+def on_its_gpu(overrides):
+    return MoeTarget(replace(compose_job(overrides.split()), device="cuda:0"))
+
+
+@pytest.mark.parametrize("hw", ["h100", "b200"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "int4"])
+def test_every_kernel_kind_that_sorts_is_tried_whatever_is_predicted(hw, format):
+    target = on_its_gpu(f"model=qwen3_30b hw={hw} dtype={format} max_trials=6")
+    for cell in (Cell(256), Cell(4096)):
+        found = families(target.job.shape, cell.tokens, target.job.gpu)
+        (family,) = (family for family in found if family["up"][0].sorts)
+        for name, tiles in family.items():
+            assert {t.kernel for t in tiles} <= {c[name].kernel for c in tried(target, cell)}
+
+
+def test_a_kind_that_never_ran_is_tried_on_the_device_and_never_predicted(monkeypatch):
+    monkeypatch.setattr(shortlist, "untried", lambda gpu: frozenset({"hopper"}))
+    overrides, cell = "model=kimi_k2 tp=8 hw=h100 max_trials=8", Cell(64)
+    ups = {choice["up"] for choice in tried(on_its_gpu(overrides), cell)}
+    assert sum(tile.kernel == "hopper" for tile in ups) >= 3
+    predicted = MoeTarget(compose_job(overrides.split())).ranked(cell)
+    assert all(tile.kernel != "hopper" for choice in predicted for tile in choice.values())
+
+
+def test_the_search_starts_from_what_won_on_another_gpu(tmp_path, monkeypatch):
+    target, cell = on_its_gpu("model=qwen3_30b hw=h20 max_trials=3"), Cell(512)
+    tile, other = Tile(32, 32, 32, group_m=7), replace(target.job.gpu, name="Another GPU")
+    table = {cell: Entry({"up": tile, "down": tile}, Provenance("measured"))}
+    merge_table(tmp_path / table_name(target.job.shape, other), table, Provenance("measured"))
+    monkeypatch.setattr(lookup, "SHIPPED", tmp_path)
+    assert tile in {choice["down"] for choice in tried(target, cell)}
+    assert set(target.likely(cell)) < set(tried(target, cell))
+
+
+def test_hints_can_be_left_out(tmp_path):
+    target = Scripted(make_job(tmp_path, hints=False), ("1000", "800"))
+    target.variants = lambda cell, choice: [Variant("700", "hint")]
+    assert run_search(target, lambda choice, _: float(choice))[0].choice == "800"

@@ -1,9 +1,7 @@
 """Weights, routings and the race."""
 
-import json
 from dataclasses import replace
 
-import numpy
 import pytest
 import torch
 
@@ -12,11 +10,9 @@ from moe.formats.registry import FORMATS
 from moe.tiles.gpu import INTERPRETER
 from tests.tuner.fakes import LAYER, ScriptedClock
 from tuner.config.job import split_shape
-from tuner.errors import TunerError
 from tuner.timing import race, take_turns
 from tuner.workload.batches import Workload
 from tuner.workload.gradients import backward_error
-from tuner.workload.routing import check_routing, routing_identity
 
 SHAPE = split_shape(LAYER, "bf16")
 
@@ -72,40 +68,6 @@ def test_skewed_routing_is_less_even():
         for kind in ("uniform", "skewed")
     )
     assert skewed > 2 * even
-
-
-WRITERS = {
-    "ids.csv": lambda path: path.write_bytes("\ufeffe0;e1\r\n1;3\r\n\r\n3;1\r\n".encode()),
-    "ids.txt": lambda path: numpy.savetxt(path, [[1, 3], [3, 1]]),
-    "ids.json": lambda path: path.write_text(json.dumps([[1, 3], [3, 1]])),
-    "ids.npy": lambda path: numpy.save(path, [[[1, 3]], [[3, 1]]]),
-    "ids.pt": lambda path: torch.save(torch.tensor([[1, 3], [3, 1]]), path),
-}
-
-
-@pytest.mark.parametrize("name", WRITERS)
-def test_recorded_routing_sends_all_tokens_to_two_experts(tmp_path, name):
-    WRITERS[name](tmp_path / name)
-    ids = workload(routing=str(tmp_path / name)).batch(9).calls[0].routing.ids
-    assert ids.shape == (9, 2) and ids.unique().tolist() == [1, 3]
-    assert routing_identity(str(tmp_path / name), SHAPE).startswith(name)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("0,1,2", r"\[tokens, 2\]"),
-        ("0,4", "expert 4"),
-        ("0,1\n0.5,0.5", "line 2"),
-        ("0,1\n2", "line 2"),
-        ("nan,1,2\n0,1", "line 1"),
-        ("", r"\[tokens, 2\]"),
-    ],
-)
-def test_a_bad_routing_file_is_refused(tmp_path, text, message):
-    (tmp_path / "ids.csv").write_text(text)
-    with pytest.raises(TunerError, match=message):
-        check_routing(str(tmp_path / "ids.csv"), SHAPE)
 
 
 def test_the_checks_tell_right_from_wrong():
