@@ -1,13 +1,14 @@
 """Which of this library's tiles a search times."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
 from moe.tables.lookup import shipped_tiles
 from moe.tiles.cost import predict_us
-from moe.tiles.ranking import RankedTiles, best, default_tiles, families, untried
+from moe.tiles.gpu import Gpu
+from moe.tiles.ranking import RankedTiles, best, default_tiles, families, is_proven
 from moe.tiles.tile import Tile
 from tuner.config.job import Job
 from tuner.targets.base import Cell
@@ -51,8 +52,8 @@ def shortlists(job: Job, cell: Cell, places: int) -> list[RankedTiles]:
     def predicted(choice: TileSet) -> float:
         return predict_us(choice, shape, tokens, gpu)
 
-    default, new = TileSet(default_tiles(shape, tokens, gpu, pass_name)), untried(gpu)
-    found = families(shape, tokens, gpu, pass_name, frozenset() if job.device else new)
+    default = TileSet(default_tiles(shape, tokens, gpu, pass_name))
+    found = families(shape, tokens, gpu, pass_name, unproven=bool(job.device))
     heads = {TileSet(best(family)): family for family in found}
     heads = {default if h.sorts == default.sorts else h: f for h, f in heads.items()}
     known = list(map(TileSet, shipped_tiles(shape, tokens, gpu, pass_name))) if job.device else []
@@ -71,7 +72,7 @@ def shortlists(job: Job, cell: Cell, places: int) -> list[RankedTiles]:
         )
         picks = [
             *((h, choice[name]) for choice in known for h in lists if h.sorts == choice.sorts),
-            *((r.head, r.tile) for r in _in_order(rivals, [h[name] for h in lists], new, limit)),
+            *((r.head, r.tile) for r in _in_order(rivals, [h[name] for h in lists], gpu, limit)),
         ]
         fresh = [(head, tile) for head, tile in dict.fromkeys(picks) if tile != head[name]]
         for head, tile in fresh[: places - len(lists)]:
@@ -86,11 +87,11 @@ def diagonal(family: RankedTiles) -> Iterator[TileSet]:
 
 
 def _in_order(
-    rivals: list[_Rival], listed: Sequence[Tile], new: frozenset[str], limit: float
+    rivals: list[_Rival], listed: Sequence[Tile], gpu: Gpu, limit: float
 ) -> Iterator[_Rival]:
     """The best of each kernel kind, whatever is predicted of it; then the others.
 
-    The cost model was never fitted to the `new` kinds, so they get every second place.
+    The cost model was never fitted to tiles that are not proven, so they get every second place.
     """
     kinds = {tile.kernel for tile in listed}
     for rival in rivals:
@@ -98,17 +99,18 @@ def _in_order(
             kinds.add(rival.tile.kernel)
             yield rival
     rest = [rival for rival in rivals if rival.tile not in listed]
-    near = _varied([rival for rival in rest if rival.us <= limit and rival.tile.kernel not in new])
-    for pair in zip_longest(near, _varied([rival for rival in rest if rival.tile.kernel in new])):
+    near = [rival for rival in rest if rival.us <= limit and is_proven(rival.tile, gpu)]
+    new = [rival for rival in rest if not is_proven(rival.tile, gpu)]
+    for pair in zip_longest(_varied(near), _varied(new)):
         yield from filter(None, pair)
 
 
 def _varied(rivals: list[_Rival]) -> list[_Rival]:
     """Best first, but behind other kinds after a while: the model errs alike on like tiles."""
-    earlier: Counter[tuple[str, bool, bool]] = Counter()
+    earlier: Counter[Hashable] = Counter()
     handicapped = []
     for rival in rivals:
-        kind = rival.tile.kernel, rival.tile.swap, rival.tile.widen
+        kind = rival.tile.variety
         handicapped.append(rival._replace(us=rival.us * _SIBLING_HANDICAP ** earlier[kind]))
         earlier[kind] += 1
     return sorted(handicapped, key=lambda rival: rival.us)

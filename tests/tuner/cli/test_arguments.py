@@ -121,10 +121,12 @@ SHIPPED = "lib/site-packages/vllm/model_executor/layers/fused_moe/configs"
 )
 def test_a_folders_name_does_not_decide_the_server(line):
     for words in ([line], line.split()):
-        assert (
-            translate([*words, "model=Hunyuan3"])[:4]
-            == ["ep=4", "dtype=bf16", "hw=a100", "target=vllm"]
-        )
+        assert translate([*words, "model=Hunyuan3"])[:4] == [
+            "ep=4",
+            "dtype=bf16",
+            "hw=a100",
+            "target=vllm",
+        ]
 
 
 def test_two_warnings_get_a_command_each():

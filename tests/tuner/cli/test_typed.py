@@ -65,7 +65,8 @@ def test_commas_part_the_jobs_of_a_multirun(command, tmp_path):
     ("typed", "meant"),
     [
         ("hw=H100 dtype=FP8 target=vLLM Mode=Plan", "hw=h100 dtype=fp8 target=vllm mode=plan"),
-        ("dtype=bfloat16 dtype=torch.float16 dtype=FP8-Channel", "dtype=bf16 dtype=fp16 dtype=fp8_channel"),
+        ("dtype=bfloat16 dtype=torch.float16", "dtype=bf16 dtype=fp16"),
+        ("dtype=FP8-Channel dtype=W4A16", "dtype=fp8_channel dtype=int4"),
         ("hw=H20-3e hw=NVIDIA_H100_80GB_HBM3 hw=a100-80gb", "hw=h20_3e hw=h100 hw=a100"),
         ("hw=RTX-PRO-6000 hw=DGX_Spark hw=4090", "hw=rtx_pro_6000 hw=gb10 hw=rtx4090"),
         ("model=Qwen3-235B-A22B model=GLM-4.5-Air", "model=qwen3_235b model=glm45_air"),

@@ -9,11 +9,11 @@ import pytest
 
 from moe.tables import lookup
 from moe.tables.table import Entry, Provenance, merge_table, table_name
-from moe.tiles.ranking import families
+from moe.tiles.candidates import candidates
+from moe.tiles.ranking import families, is_proven
 from moe.tiles.tile import Tile
 from tests.tuner.fakes import Scripted, make_job
 from tuner.config.compose import compose_job
-from tuner.targets import shortlist
 from tuner.targets.base import LAYER, Cell, Variant
 from tuner.targets.moe import MoeTarget
 from tuner.tune.search import Trial, search
@@ -130,19 +130,20 @@ def on_its_gpu(overrides):
 def test_every_kernel_kind_that_sorts_is_tried_whatever_is_predicted(hw, format):
     target = on_its_gpu(f"model=qwen3_30b hw={hw} dtype={format} max_trials=6")
     for cell in (Cell(256), Cell(4096)):
-        found = families(target.job.shape, cell.tokens, target.job.gpu)
+        found = families(target.job.shape, cell.tokens, target.job.gpu, unproven=True)
         (family,) = (family for family in found if family["up"][0].sorts)
         for name, tiles in family.items():
             assert {t.kernel for t in tiles} <= {c[name].kernel for c in tried(target, cell)}
 
 
-def test_a_kind_that_never_ran_is_tried_on_the_device_and_never_predicted(monkeypatch):
-    monkeypatch.setattr(shortlist, "untried", lambda gpu: frozenset({"hopper"}))
-    overrides, cell = "model=kimi_k2 tp=8 hw=h100 max_trials=8", Cell(64)
-    ups = {choice["up"] for choice in tried(on_its_gpu(overrides), cell)}
-    assert sum(tile.kernel == "hopper" for tile in ups) >= 3
-    predicted = MoeTarget(compose_job(overrides.split())).ranked(cell)
-    assert all(tile.kernel != "hopper" for choice in predicted for tile in choice.values())
+@pytest.mark.parametrize("format", ["bf16", "fp8", "nvfp4"])
+def test_tiles_that_never_ran_are_all_tried_on_the_device_and_never_predicted(format):
+    overrides, cell = f"model=qwen3_235b hw=b200 dtype={format}", Cell(4096)
+    job = compose_job(overrides.split())
+    new = {tile for tile in candidates("up", job.shape, job.gpu) if not is_proven(tile, job.gpu)}
+    assert new and new <= {choice["up"] for choice in tried(on_its_gpu(overrides), cell)}
+    predicted = MoeTarget(job).ranked(cell)
+    assert all(is_proven(tile, job.gpu) for choice in predicted for tile in choice.values())
 
 
 def test_the_search_starts_from_what_won_on_another_gpu(tmp_path, monkeypatch):
