@@ -95,6 +95,11 @@ class Scripted(Target):
         return []
 
 
+class Suspicious(Scripted):
+    def suspect(self, choice):
+        return None if choice.isdecimal() else choice
+
+
 class WithRivals(Scripted):
     def rivals(self):
         return "40", "wrong", "absent"

@@ -1,7 +1,7 @@
 """What the tuner asks of a target."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -100,6 +100,10 @@ class Target(ABC):
     def variants(self, cell: Cell, choice: Choice) -> Sequence[Variant]:
         """Cache hints to try on the best choice."""
         return ()
+
+    def suspect(self, choice: Choice) -> Hashable | None:
+        """The part of a choice to blame if it crashes or hangs. No other cell then runs it."""
+        return None
 
     def rivals(self) -> Sequence[Choice]:
         """What a user could run in place of this kernel. It is raced against the winners."""

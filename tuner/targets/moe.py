@@ -1,7 +1,7 @@
 """`target=moe`: this library's kernels, and the tables that MoELayer reads."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -22,7 +22,7 @@ from moe.tables.table import (
 )
 from moe.tiles.candidates import hint_variants
 from moe.tiles.cost import predict_us
-from moe.tiles.ranking import RankedTiles, best, default_tiles
+from moe.tiles.ranking import RankedTiles, best, default_tiles, is_proven
 from moe.tiles.tile import Tile
 from tuner.config.job import split_shape
 from tuner.errors import TunerError
@@ -63,6 +63,10 @@ class MoeTarget(Target):
 
     def likely(self, cell: Cell) -> Sequence[TileSet]:
         return self.propose(cell, {self.default(cell): 1.0})
+
+    def suspect(self, choice: TileSet) -> Hashable | None:
+        new = {(n, t.compiled) for n, t in choice.items() if not is_proven(t, self.job.gpu)}
+        return frozenset(new) or None
 
     def checks_skew(self, cell: Cell) -> bool:
         return self.job.routing == "uniform" and cell.pass_name == "forward" and cell.tokens > 1

@@ -5,7 +5,7 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -51,6 +51,7 @@ class Measurer:
         self._opened = False
         self._crashes: float = 0  # before the first success
         self._inert: set[str] = set()  # kinds of hints
+        self._faults: dict[Hashable, str] = {}  # of the target's suspects
         self.seconds: dict[str, float] = defaultdict(float)
         self.cut_short = False  # whether the time ran out on a candidate
 
@@ -115,12 +116,18 @@ class Measurer:
         # Another back end compiles its kernels at its first call, and not in our pool.
         patience = COMPILING_MULTIPLE if race.stage == "backends" else 1
         while pending := [c for c in runners if c not in failed and c not in loaded]:
+            suspect = self.target.suspect(pending[0])
+            if suspect in self._faults:
+                failed[pending[0]] = Trial(error=self._faults[suspect])
+                continue
             await self._open(worker)
             try:
                 args = race.cell, pending[0], race.stage, not loaded
                 error = await self._call(worker, "checking", session.load, *args, patience=patience)
             except WorkerError as crash:
                 error, loaded = str(crash), []
+                if suspect is not None:  # A hang would cost a timeout at every batch size.
+                    self._faults[suspect] = f"at T={race.cell}, {error}"
                 self._crashes += 1
                 if self._crashes >= _MOST_CRASHES:
                     raise TunerError(f"every candidate fails on this GPU: {error}") from None

@@ -21,6 +21,7 @@ from tests.tuner.fakes import (
     Interpreted,
     Scripted,
     ScriptedClock,
+    Suspicious,
     WithRivals,
     make_job,
     runs,
@@ -71,6 +72,12 @@ def test_a_faulty_candidate_costs_only_itself(job, capsys):
     shown = capsys.readouterr().out
     for choice, reason in FAULTS.items():
         assert reason in errors[choice] and f"skipped at T=9: {choice}:" in shown
+
+
+def test_a_suspect_that_crashes_is_run_only_once(job):
+    target = Suspicious(replace(job, batch_sizes=(1, 2, 3)), ("100", "dies", "80"))
+    assert {result.choice for result in tune(target, clock=ScriptedClock).results} == {"80"}
+    assert [choice for _, choice, *_ in runs(job.out)].count("dies") == 1
 
 
 def test_weights_are_allocated_once_though_a_candidate_runs_out_of_memory(job):
