@@ -16,7 +16,7 @@ from moe.tiles.shape import PASSES, Shape
 from moe.tiles.tile import Tile, Tiles
 
 FORMAT_VERSION = 1
-_TIMED_CODE = ("kernels/**/*.py", "formats/**/*.py", "runtime/launch.py", "activations.py")
+_TIMED_CODE = ("kernels/**/*.py", "formats/**/*.py", "runtime/launch.py", "activations/*.py")
 _REMEDY = "correct the file, or remove it and tune again"
 
 

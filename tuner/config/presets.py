@@ -1,5 +1,6 @@
 """The YAML files of conf/, where they are read without Hydra."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ YAML_ERRORS = (yaml.YAMLError, UnicodeDecodeError, RecursionError)
 
 def presets(group: str) -> dict[str, dict[str, Any]]:
     """The fields of each of a group's files, by its name."""
-    return {name: _read(path) for name, path in group_files(group).items()}
+    return {name: dict(_read(path)) for name, path in group_files(group).items()}
 
 
 def yaml_fault(error: Exception, path: Path | str = "a YAML file") -> str:
@@ -27,6 +28,7 @@ def yaml_fault(error: Exception, path: Path | str = "a YAML file") -> str:
     return f"not valid YAML ({' '.join(str(error).split())}): {remedy}"
 
 
+@cache
 def _read(path: Path) -> dict[str, Any]:
     try:
         fields: Any = OmegaConf.to_container(OmegaConf.load(path))

@@ -73,6 +73,8 @@ def _translate(word: str, sweeping: bool) -> str:
         raise TunerError(
             f"{word[:40]}... is longer than the limit of {MOST_CHARACTERS} characters: shorten it"
         )
+    if word.lstrip("+~").startswith("="):
+        raise TunerError(f"{word} lacks a name: write name=value, with no space")
     if not (override := OVERRIDE.fullmatch(word)):
         return word
     prefix, key, value = override.groups()
@@ -85,6 +87,12 @@ def _translate(word: str, sweeping: bool) -> str:
         raise TunerError(f"{key}= has more than the limit of {MOST_BRACKETS} brackets: use fewer")
     if "${" in value or (sweeping and _SWEEP.fullmatch(value)):
         return f"{prefix}{key}={value}"
+    if (
+        key.startswith("hydra/")
+        and not sweeping
+        and not isinstance(_parse(word).value(), str | list)
+    ):
+        raise TunerError(f"{word} names no choice: --hydra-help lists them")
     if key in GROUPS:
         value = ",".join(_preset(key, name) for name in _choices(key, value, sweeping))
     elif kind == "name":
