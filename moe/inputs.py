@@ -115,8 +115,8 @@ class FlatExperts(NamedTuple):
         fields: tuple[Any, ...] = self
         format = FORMATS[self.format]
         return Experts(
-            Projection(format, *fields[:5])._replace(global_scales=self.gate_up_global_scales),
-            Projection(format, *fields[5:10])._replace(global_scales=self.down_global_scales),
+            Projection(format, *fields[:5], self.gate_up_global_scales),
+            Projection(format, *fields[5:10], self.down_global_scales),
             get_activation(self.activation),
             self.total_experts,
             self.interleaved,

@@ -36,7 +36,6 @@ _FAMILIES = {
     "gelu_ungated": _Family(device.geglu, False, {}),
     "gelu_tanh_ungated": _Family(device.geglu_tanh, False, {}),
 }
-CLAMP_LIMIT, CLAMP_ALPHA = tl.constexpr(7.0), tl.constexpr(1.702)
 _LARGEST = 10**6  # of a parameter
 _ROUNDINGS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 

@@ -16,10 +16,11 @@ from moe.inputs import DIFFERENTIABLE, Experts, FlatExperts, Routing
 from moe.kernels.passes import empty_saved
 from moe.ops import dispatch, flops
 from moe.ops.derivatives import gradient_needs_twin, is_mapping, needs_twin, report_twin
-from moe.ops.library import define, dense, differentiate, is_dense, runs_kernels, schema_of
+from moe.ops.library import define, dense, is_dense, runs_kernels, schema_of
 
 _ARGUMENTS = f"Tensor x, Tensor ids, Tensor gates, {schema_of(FlatExperts)}"
 _NAMES = ("x", "ids", "topk_weights", *FlatExperts._fields)
+_IS_TENSOR = [True] * 3 + [kind == Tensor | None for kind in FlatExperts.__annotations__.values()]
 _PLACES = [_NAMES.index(name) for name in DIFFERENTIABLE]
 
 
@@ -36,13 +37,13 @@ def run_experts(x: Tensor, routing: Routing, experts: Experts, out: Tensor | Non
                 "out= is for inference, and a gradient is needed here: leave it out, or call "
                 "under torch.no_grad()"
             )
-        torch.ops.moe.experts_into.default(out, *args)
+        _call_into(out, *args)
         return out
     if needs_twin():
         return _twin(x, routing, experts).to(x.dtype)
     if training:
-        return torch.ops.moe.experts_saving.default(*args)[0]
-    return torch.ops.moe.experts.default(*args)
+        return _call_saving(*args)[0]
+    return _call(*args)
 
 
 def _twin(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
@@ -121,15 +122,16 @@ def _empty_gradients(
 
 
 def _keep_for_backward(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *[it if isinstance(it, Tensor) else None for it in inputs])
-    ctx.settings = [None if isinstance(it, Tensor) else it for it in inputs]
+    ctx.save_for_backward(output[1], *compress(inputs, _IS_TENSOR))
+    ctx.settings = [None if tensor else it for it, tensor in zip(inputs, _IS_TENSOR, strict=True)]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    (saved, *tensors), needed = ctx.saved_tensors, ctx.needs_input_grad
-    args = [it if t is None else t for t, it in zip(tensors, ctx.settings, strict=True)]
+    tensors, needed = iter(ctx.saved_tensors), ctx.needs_input_grad
+    saved = next(tensors)
+    args = [next(tensors) if it is None else it for it in ctx.settings]
     # The dispatcher drops trailing arguments that are at their defaults.
     wanted = [place < len(needed) and needed[place] for place in _PLACES]
     if grad_out is None or not any(wanted):
@@ -139,7 +141,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor |
         inputs = grad_out, *_unpack(*args), names, _twin, torch.is_grad_enabled()
         gradients = reference.backward(*inputs).values()
     else:
-        gradients = torch.ops.moe.experts_backward.default(grad_out, saved, wanted, *args)
+        gradients = _call_backward(grad_out, saved, wanted, *args)
     found = dict(zip(compress(_PLACES, wanted), gradients, strict=True))
     return tuple(map(found.get, range(len(needed))))
 
@@ -152,23 +154,23 @@ def _backward_flops(grad_out: Tensor, saved: Tensor, wanted: list[bool], *args: 
     return flops.of_backward(*_unpack(*args), set(compress(DIFFERENTIABLE, wanted)))
 
 
-define(f"experts({_ARGUMENTS}) -> Tensor", _experts, _empty_output, _forward_flops)
-define(
+_call = define(f"experts({_ARGUMENTS}) -> Tensor", _experts, _empty_output, _forward_flops)
+_call_into = define(
     f"experts_into(Tensor(a!) out, {_ARGUMENTS}) -> ()",
     _experts_into,
     lambda *args: None,
     lambda out, *args: _forward_flops(*args),
 )
-define(
+_call_saving = define(
     f"experts_saving({_ARGUMENTS}) -> (Tensor, Tensor)",
     _experts_saving,
     _empty_output_and_saved,
     _forward_flops,
+    (_keep_for_backward, _differentiate),
 )
-define(
+_call_backward = define(
     f"experts_backward(Tensor grad_out, Tensor saved, bool[] wanted, {_ARGUMENTS}) -> Tensor[]",
     _experts_backward,
     _empty_gradients,
     _backward_flops,
 )
-differentiate("experts_saving", _keep_for_backward, _differentiate)

@@ -12,19 +12,71 @@ from moe.runtime.launch import INTERPRETED
 
 _LIBRARY = torch.library.Library("moe", "FRAGMENT")
 _ALREADY_CURRENT = nullcontext()
+_ORDINARY = {Tensor, torch.nn.Parameter, torch.dtype, type(None), bool, int, float, str, list}
 
 _Function = Callable[..., Any]
 
 
-def define(schema: str, real: _Function, fake: _Function, flops: _Function | None = None) -> None:
-    """`flops` takes the operator's arguments."""
-    name = schema.partition("(")[0]
+def define(
+    schema: str,
+    real: _Function,
+    fake: _Function,
+    flops: _Function | None = None,
+    gradient: tuple[_Function, _Function] | None = None,
+) -> _Function:
+    """Register an operator, and return the function to call it by.
+
+    That function skips the dispatcher when nothing would see the difference: for these schemas it
+    takes longer than the launches.
+
+    Args:
+        schema: Its first argument is a tensor.
+        real: The operator.
+        fake: Its results without their values.
+        flops: Its count for `FlopCounterMode`, from its arguments.
+        gradient: Its `setup_context` and `backward`.
+    """
+    name, direct = schema.partition("(")[0], real
     _LIBRARY.define(schema)
     _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"moe::{name}", fake, lib=_LIBRARY)
+    packet = getattr(torch.ops.moe, name)
+    operator = packet.default
     if flops is not None:
-        register = register_flop_formula(getattr(torch.ops.moe, name), get_raw=True)
-        register(lambda *args, out_val=None: flops(*args))
+        register_flop_formula(packet, get_raw=True)(lambda *args, out_val=None: flops(*args))
+    if gradient is not None:
+        keep, backward = gradient
+        torch.library.register_autograd(f"moe::{name}", backward, setup_context=keep, lib=_LIBRARY)
+        direct = _with_gradient(name, real, keep, backward)
+
+    def call(*args: Any) -> Any:
+        if torch.compiler.is_compiling() or _needs_dispatcher(args):
+            return operator(*args)
+        return direct(*args)
+
+    return call
+
+
+def define_pair(
+    schema: str,
+    real: _Function,
+    fake: _Function,
+    gradient: tuple[_Function, _Function],
+    flops: _Function | None = None,
+) -> _Function:
+    """An operator, and a `_saving` one with a gradient, which costs time to have.
+
+    The function picks between them by its first two arguments.
+    """
+    name, signature = schema.split("(", 1)
+    plain = define(schema, real, fake, flops)
+    saving = define(f"{name}_saving({signature}", real, fake, flops, gradient)
+
+    def call(first: Tensor, second: Tensor | None, *rest: Any) -> Any:
+        needed = first.requires_grad or (second is not None and second.requires_grad)
+        return (saving if needed and torch.is_grad_enabled() else plain)(first, second, *rest)
+
+    return call
 
 
 def schema_of(arguments: Any) -> str:
@@ -36,23 +88,28 @@ def schema_of(arguments: Any) -> str:
     )
 
 
-def differentiate(name: str, keep: _Function, gradient: _Function) -> None:
-    torch.library.register_autograd(f"moe::{name}", gradient, setup_context=keep, lib=_LIBRARY)
+def _with_gradient(name: str, real: _Function, keep: _Function, backward: _Function) -> _Function:
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = real(*args)
+        keep(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"moe_{name}", (torch.autograd.Function,), methods)
+    return function.apply
 
 
-def define_with_gradient(
-    schema: str,
-    real: _Function,
-    fake: _Function,
-    keep: _Function,
-    gradient: _Function,
-    flops: _Function | None = None,
-) -> None:
-    """An operator, and a `_saving` one with a gradient, which costs dispatch time to have."""
-    name, signature = schema.split("(", 1)
-    define(schema, real, fake, flops)
-    define(f"{name}_saving({signature}", real, fake, flops)
-    differentiate(f"{name}_saving", keep, gradient)
+def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
+    """For a mode, a transform, a tracer, the profiler, a tensor subclass, or another device."""
+    return bool(
+        not _ORDINARY.issuperset(map(type, args))
+        or not (args[0].is_cuda or (INTERPRETED and args[0].is_cpu))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    )
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:

@@ -10,7 +10,7 @@ from moe.kernels.linear import linear
 from moe.ops import flops
 from moe.ops.derivatives import needs_twin
 from moe.ops.dispatch import run_by_token
-from moe.ops.library import define_with_gradient, runs_kernels
+from moe.ops.library import define_pair, runs_kernels
 from moe.tiles.gpu import Gpu
 from moe.tiles.invariant import linear_tile
 
@@ -19,9 +19,7 @@ def wide_logits(x: Tensor, weight: Tensor) -> Tensor:
     """[T, H] by [E, H], of one dtype -> [T, E] in fp32, without rounding to that dtype between."""
     if needs_twin():
         return _twin(x, weight, torch.float32)
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        return torch.ops.moe.wide_logits_saving.default(x, weight)
-    return torch.ops.moe.wide_logits.default(x, weight)
+    return _call_wide(x, weight)
 
 
 def invariant_linear(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -38,9 +36,7 @@ def invariant_linear(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None
     dtype = x.dtype if dtype is None else dtype
     if needs_twin():
         return _twin(x, weight, dtype)
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        return torch.ops.moe.invariant_linear_saving.default(x, weight, dtype)
-    return torch.ops.moe.invariant_linear.default(x, weight, dtype)
+    return _call_invariant(x, weight, dtype)
 
 
 def _twin(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -79,8 +75,10 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad @ weight if by_x else None, grad.T @ x if by_weight else None, *(None for _ in rest)
 
 
-for _schema, _real in (
-    ("wide_logits(Tensor x, Tensor weight) -> Tensor", _wide_logits),
-    ("invariant_linear(Tensor x, Tensor weight, ScalarType dtype) -> Tensor", _invariant_linear),
-):
-    define_with_gradient(_schema, _real, _empty, _keep_operands, _gradient, flops.of_linear)
+_SHARED = _empty, (_keep_operands, _gradient), flops.of_linear
+_call_wide = define_pair("wide_logits(Tensor x, Tensor weight) -> Tensor", _wide_logits, *_SHARED)
+_call_invariant = define_pair(
+    "invariant_linear(Tensor x, Tensor weight, ScalarType dtype) -> Tensor",
+    _invariant_linear,
+    *_SHARED,
+)

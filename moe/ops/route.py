@@ -9,7 +9,7 @@ from moe.inputs import Rule
 from moe.kernels import route as kernel
 from moe.ops.derivatives import gradient_needs_twin, needs_twin
 from moe.ops.dispatch import run_by_token
-from moe.ops.library import define, define_with_gradient, dense, runs_kernels
+from moe.ops.library import define, define_pair, dense, runs_kernels
 from moe.ops.linear import wide_logits
 from moe.reference import plain_route, pull_back
 
@@ -27,12 +27,11 @@ def route(
     """
     if needs_twin():
         return plain_route(logits, bias, rule, ids)
-    operators = torch.ops.moe
     if ids is not None:
-        weigh = operators.weigh_saving if logits.requires_grad else operators.weigh
-        return ids, weigh.default(logits, ids, *rule)
-    pick = operators.route_saving if logits.requires_grad else operators.route
-    return pick.default(logits, bias, *rule)
+        return ids, _call_weigh(logits, ids, *rule)
+    if bias is not None and bias.requires_grad:  # It only chooses.
+        bias = bias.detach()
+    return _call_route(logits, bias, *rule)
 
 
 def _route(logits: Tensor, bias: Tensor | None, *fields: Any) -> tuple[Tensor, Tensor]:
@@ -94,25 +93,21 @@ def _routing_gradient(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, .
     if grad is not None and gradient_needs_twin(grad):
         grad = _twin_gradient(grad, logits, ids, rule, torch.is_grad_enabled())
     elif grad is not None:
-        grad = torch.ops.moe.route_backward.default(grad, logits, ids, *rule)
+        grad = _call_backward(grad, logits, ids, *rule)
     return grad, None, *(None for _ in rule)
 
 
-define_with_gradient(
+_GRADIENT = _keep_routing, _routing_gradient
+_call_route = define_pair(
     f"route(Tensor logits, Tensor? bias, {_RULE}) -> (Tensor, Tensor)",
     _route,
     _empty_routing,
-    _keep_routing,
-    _routing_gradient,
+    _GRADIENT,
 )
-define_with_gradient(
-    f"weigh(Tensor logits, Tensor ids, {_RULE}) -> Tensor",
-    _weigh,
-    _empty_weights,
-    _keep_routing,
-    _routing_gradient,
+_call_weigh = define_pair(
+    f"weigh(Tensor logits, Tensor ids, {_RULE}) -> Tensor", _weigh, _empty_weights, _GRADIENT
 )
-define(
+_call_backward = define(
     f"route_backward(Tensor grad, Tensor logits, Tensor ids, {_RULE}) -> Tensor",
     _route_backward,
     lambda grad, logits, *rest: logits.new_empty(logits.shape),
