@@ -48,12 +48,12 @@ def lora_error(problem: Problem, run: Run) -> float:
     errors = [_input_error(problem, replace(batch, calls=calls), out, found)]
     expert = int(ids.min())
     alone = gather_experts(gate_up[expert, None], down[expert, None], name)
-    dense = reference.backward(problem.grad_out, x, Routing(ids - expert, topk_weights), alone)
+    routing, names = Routing(ids - expert, topk_weights), ("gate_up", "down")
+    dense = reference.backward(problem.grad_out, x, routing, alone, names)
     pairs = zip(found[2::2], found[3::2], strict=True)
     for (grad_a, grad_b), (a, b, scale), grad in zip(
-        pairs, adapters(problem), (dense.gate_up, dense.down), strict=True
+        pairs, adapters(problem), map(dense.__getitem__, names), strict=True
     ):
-        assert grad is not None
         errors.append(relative_error(grad_a[expert], scale * b[expert].T @ grad[0]))
         errors.append(relative_error(grad_b[expert], scale * grad[0] @ a[expert].T))
     return max(errors)

@@ -7,11 +7,13 @@ from functools import partial
 import pytest
 import torch
 
+from moe.runtime.launch import diverted
 from moe.tables.lookup import table_paths
 from moe.tables.server_names import VLLM
 from moe.tiles.ranking import families
 from tests.tuner.bench.conftest import saved
-from tuner import bench
+from tuner import bench, timing
+from tuner.bench import runner
 from tuner.bench.contenders import vllm
 from tuner.bench.contenders.base import Contender, Problem
 from tuner.bench.contenders.ours import MOE
@@ -176,6 +178,30 @@ def test_the_grids_of_the_packed_formats():
             formats
         ] * count
     assert not any(table_paths(case.job.shape, case.job.gpu) for case in grid("models"))
+
+
+def test_a_shape_takes_turns_with_its_baseline(make_job, monkeypatch):
+    turns, take_turns = [], timing.take_turns
+    monkeypatch.setattr(
+        timing, "take_turns", lambda laps, n: turns.append(laps) or take_turns(laps, n)
+    )
+    job = make_job("bench.grid=activations", "batch_sizes=3", "bench.peers=[]")
+    assert "situ 1.00x over our swiglu" in bench.run(job)
+    rows = saved(job).rows
+    assert [len(laps) for laps in turns] == [2 * len(rows)]
+    assert [row.baseline for row in rows] == [None, *[rows[0].shape] * 5]
+
+
+def test_every_dry_run_of_ours_runs_on_meta_tensors(make_job):
+    """A failing one would go unnoticed: its kernels would merely compile one at a time."""
+    measures = "bench.measure=[time,training,frozen,lora,invariant]"
+    for format in ("bf16", "int8"):
+        job = make_job("batch_sizes=32", f"dtype={format}", measures, "bench.peers=[]")
+        for key, dry_run in runner.dry_runs(cases(job)).items():
+            launches = []
+            with diverted(lambda *launch, seen=launches: seen.append(launch)):
+                dry_run()
+            assert launches, key
 
 
 def test_the_other_grids(make_job):

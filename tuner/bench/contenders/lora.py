@@ -6,40 +6,46 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe import inputs
+from moe.inputs import DIFFERENTIABLE, LoRA
 from tuner.bench.contenders.base import Contender, Entries, Problem, Step, leaf, leaves_of
-from tuner.bench.contenders.ours import call_experts
+from tuner.bench.contenders.ours import call_experts, dry_run_step
 from tuner.config.job import Job
 from tuner.servers.backends.common import require, require_package
 from tuner.workload.batches import Call
 
-_SCALE = 2  # alpha over the rank
+_SCALE = 2.0  # alpha over the rank
 _NAMES = "gate_up_proj", "down_proj"
 
 
 @lru_cache(maxsize=1)
-def adapters(problem: Problem) -> list["inputs.LoRA"]:
+def adapters(problem: Problem) -> list[LoRA]:
     """Of gate_up and of down, in fp32 as PEFT keeps them. They move the weights by about half."""
     call, rank = problem.batch.calls[0], problem.job.bench.lora_rank
-    generator = torch.Generator(call.x.device).manual_seed(problem.job.seed)
+    generator = torch.Generator().manual_seed(problem.job.seed)
 
     def normal(*size: int) -> Tensor:
-        return torch.randn(size, generator=generator, device=call.x.device) * size[-1] ** -0.5
+        return torch.randn(size, generator=generator).to(call.x.device) * size[-1] ** -0.5
 
     return [
-        inputs.LoRA(normal(count, rank, depth), normal(count, rows, rank) / (2 * _SCALE), _SCALE)
+        LoRA(normal(count, rank, depth), normal(count, rows, rank) / (2 * _SCALE), _SCALE)
         for count, rows, depth in (call.gate_up.shape, call.down.shape)
     ]
 
 
 def _ours(problem: Problem) -> Entries:
-    gate_up, down = (inputs.LoRA(leaf(a), leaf(b), scale) for a, b, scale in adapters(problem))
+    gate_up, down = (LoRA(leaf(a), leaf(b), scale) for a, b, scale in adapters(problem))
     calls = problem.frozen
     step = Step(
         lambda index: call_experts(calls[index], gate_up_lora=gate_up, down_lora=down),
         lambda index: [*leaves_of(calls[index]), *gate_up[:2], *down[:2]],
     )
     return {"low rank": step}
+
+
+def _dry_run(problem: Problem) -> None:
+    gate_up, down = adapters(problem)
+    trained = tuple(name for name in DIFFERENTIABLE if "lora" in name)
+    dry_run_step(problem, trained, gate_up_lora=gate_up, down_lora=down)
 
 
 class _Experts(nn.Module):
@@ -68,7 +74,7 @@ def _peft(problem: Problem) -> Entries:
     model: Any = nn.ModuleDict({"experts": _Experts(calls[0])})
     targets = [f"experts.{name}" for name in _NAMES]
     config = peft.LoraConfig(
-        r=rank, lora_alpha=_SCALE * rank, target_modules=[], target_parameters=targets
+        r=rank, lora_alpha=int(_SCALE * rank), target_modules=[], target_parameters=targets
     )
     peft.get_peft_model(model, config)  # in place
     wrappers = {getattr(module, "parameter_name", None): module for module in model.modules()}
@@ -93,5 +99,5 @@ def _peft(problem: Problem) -> Entries:
     return {"merged": step}
 
 
-MOE_LORA = Contender(_ours, check=lambda job: None)
+MOE_LORA = Contender(_ours, _dry_run)
 PEFT = Contender(_peft, check=_check_peft)

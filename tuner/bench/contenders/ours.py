@@ -1,6 +1,7 @@
 """Our kernels: through the public call, and on the cost model's tiles."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -11,6 +12,8 @@ import moe
 from moe.inputs import Routing
 from moe.kernels import passes
 from moe.tables.lookup import tiles_for
+from moe.tiles.frozen import frozen_tiles
+from moe.tiles.invariant import WITHOUT_MATRIX_UNITS, invariant_tiles
 from moe.tiles.kinds import UNSORTED
 from tuner.bench import meters
 from tuner.bench.contenders.base import Contender, Entries, Problem, Step, leaf, leaves_of
@@ -107,20 +110,39 @@ def _training_tiles(problem: Problem) -> TileSet:
     return TileSet({**forward, **_looked_up(problem, "backward")})
 
 
-def _dry_run_training(problem: Problem) -> None:
-    (x, routing, experts), tiles = problem.batch.calls[0][:3], _training_tiles(problem)
+def dry_run_step(problem: Problem, trained: tuple[str, ...], **adapters: Any) -> None:
+    """`trained` names the inputs that get a gradient besides x and the top-k weights."""
+    (x, routing, experts), batch, gpu = problem.batch.calls[0][:3], problem.batch, problem.job.gpu
+    experts, wanted = experts._replace(**adapters), ("x", "topk_weights", *trained)
+    forward = tiles_for(batch.shape, batch.tokens, gpu, "forward", UNSORTED)
     saved = passes.empty_saved(x, routing, experts)
-    passes.forward(x, routing, experts, tiles, problem.job.gpu, saved)
-    passes.backward(x, x, saved, routing, experts, tiles, problem.job.gpu)
+    passes.forward(x, routing, experts, forward, gpu, saved)
+    if experts.down.scales is None:
+        backward = tiles_for(batch.shape, batch.tokens, gpu, "backward")
+    else:
+        backward = frozen_tiles(batch.shape, batch.tokens, gpu)
+    passes.gradients(x, x, saved, routing, experts, backward, gpu, wanted)
+
+
+def _dry_run_invariant(problem: Problem) -> None:
+    (x, routing, experts), shape, gpu = (
+        problem.batch.calls[0][:3],
+        problem.job.shape,
+        problem.job.gpu,
+    )
+    usual = tiles_for(shape, len(x), gpu, "forward", WITHOUT_MATRIX_UNITS)
+    tiles = invariant_tiles(usual, shape, len(x), gpu, WITHOUT_MATRIX_UNITS)
+    passes.forward(x, routing, experts._replace(batch_invariant=True), tiles, gpu)
 
 
 UNTUNED = Contender(_untuned, _dry_run_untuned)
 MOE = Contender(lambda problem: {str(_looked_up(problem)): _public(problem.batch.calls)}, _dry_run)
 MOE_TRAINING = Contender(
-    lambda problem: {str(_training_tiles(problem)): _public(problem.trainable)}, _dry_run_training
+    lambda problem: {str(_training_tiles(problem)): _public(problem.trainable)},
+    partial(dry_run_step, trained=("gate_up", "down")),
 )
-MOE_FROZEN = Contender(_frozen, check=lambda job: None)
-INVARIANT = Contender(_invariant, check=lambda job: None)
+MOE_FROZEN = Contender(_frozen, partial(dry_run_step, trained=()))
+INVARIANT = Contender(_invariant, _dry_run_invariant)
 NEW_COUNT = Contender(lambda problem: _new_counts(problem, problem.batch.calls, meters.HOST_CALLS))
 NEW_COUNT_TRAINING = Contender(
     lambda problem: _new_counts(problem, problem.trainable, meters.STEPS_IN_A_RUN)
