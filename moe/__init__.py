@@ -5,22 +5,31 @@ from typing import Any
 from torch.nn import Module
 
 from moe.distributed.optimizers import OptimizerState, clip_grad_norm_
+from moe.distributed.wrappers import prepare_for_ddp
 from moe.formats.weight import QuantizedWeight, quantize
-from moe.functional import fused_experts
+from moe.functional import fused_experts, warmup_experts
+from moe.inputs import LoRA
 from moe.nn.layer import MoELayer
+from moe.nn.peft_files import load_lora, save_lora
 from moe.nn.router import RouterStats
 
 __version__ = "0.1.0"
 __all__ = [
+    "LoRA",
     "MoELayer",
     "OptimizerState",
     "QuantizedWeight",
     "RouterStats",
     "clip_grad_norm_",
     "fused_experts",
+    "load_lora",
+    "prepare_for_ddp",
     "quantize",
     "quantize_experts",
     "register_transformers",
+    "save_lora",
+    "use_in_torchtitan",
+    "warmup_experts",
 ]
 
 
@@ -36,3 +45,19 @@ def quantize_experts(model: Module, format: str, **options: Any) -> Module:
     from moe.integrations.transformers import packing
 
     return packing.quantize_experts(model, format, **options)
+
+
+def use_in_torchtitan(target: Any) -> None:
+    """Run a torchtitan 0.3 model's routed experts on these kernels. All else stays its own.
+
+    Args:
+        target: A `Trainer.Config`, a model's config, or a model that is not yet parallelized.
+    """
+    try:
+        from moe.integrations.torchtitan import experts
+    except ImportError as error:
+        raise ImportError(
+            f"this needs torchtitan 0.3 ({error}): install this package with its `torchtitan` "
+            'extra, as in pip install ".[torchtitan]"'
+        ) from error
+    experts.use_in_torchtitan(target)

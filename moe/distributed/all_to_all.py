@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe.distributed.groups import Group
+from moe.distributed.groups import Group, add_in_order
 
 
 def dispatch_and_combine(
@@ -20,8 +20,12 @@ def dispatch_and_combine(
     weights: Tensor,
     group: Group,
     experts_per_rank: int,
+    in_order: bool,
 ) -> Tensor:
-    """[T, H] -> [T, H]. The host waits once, to learn how many rows travel."""
+    """[T, H] -> [T, H]. The host waits once, to learn how many rows travel.
+
+    An id of -1 stands for no expert. `in_order` adds a token's terms in the order of the ranks.
+    """
     owners = (ids // experts_per_rank).sort(1).values
     repeated = owners == F.pad(owners, (1, 0), value=-1)[:, :-1]
     destinations = owners.masked_fill(repeated, group.size).flatten()
@@ -37,12 +41,14 @@ def dispatch_and_combine(
         group.exchange(_Permute.apply(tensor, tokens, rows), sent, received)
         for tensor in (x, ids, weights)
     ]
-    return _Unpermute.apply(group.exchange(experts(*arrived), received, sent), tokens, rows)
+    returned = group.exchange(experts(*arrived), received, sent)
+    return _Unpermute.apply(returned, tokens, rows, in_order)
 
 
-def _unpermute(permuted: Tensor, rows: Tensor) -> Tensor:
+def _unpermute(permuted: Tensor, rows: Tensor, in_order: bool) -> Tensor:
     """Sum each token's `rows` [T, k]; one past the last stands for none."""
-    return F.pad(permuted, (0, 0, 0, 1))[rows].sum(1, dtype=permuted.dtype)
+    terms = F.pad(permuted, (0, 0, 0, 1))[rows]
+    return add_in_order(terms.transpose(0, 1)) if in_order else terms.sum(1, dtype=permuted.dtype)
 
 
 # Each of these two is the other's gradient. Autograd's own would add with atomics, in any order.
@@ -54,15 +60,15 @@ class _Permute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        return _unpermute(grad, *ctx.saved_tensors), None, None
+        return _unpermute(grad, ctx.saved_tensors[0], False), None, None
 
 
 class _Unpermute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, permuted: Tensor, tokens: Tensor, rows: Tensor) -> Tensor:
+    def forward(ctx: Any, permuted: Tensor, tokens: Tensor, rows: Tensor, in_order: bool) -> Tensor:
         ctx.save_for_backward(tokens)
-        return _unpermute(permuted, rows)
+        return _unpermute(permuted, rows, in_order)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        return grad[ctx.saved_tensors[0]], None, None
+        return grad[ctx.saved_tensors[0]], None, None, None

@@ -38,6 +38,13 @@ class Group(NamedTuple):
             )
         return Group(group.group_name, group.rank(), group.size())
 
+    def members(self) -> set[int]:
+        """The global ranks."""
+        if self.size == 1:
+            return {torch.distributed.get_rank()}
+        group = torch.distributed.distributed_c10d._resolve_process_group(self.name)  # type: ignore[arg-type]
+        return set(torch.distributed.get_process_group_ranks(group))
+
     def share(self, tensor: _Optional) -> _Optional:
         """For a tensor that all ranks hold and each uses in part: its gradient is their sum."""
         if self.size == 1 or not _trains(tensor):
@@ -52,22 +59,32 @@ class Group(NamedTuple):
             return self.share(bias) * (1 if self.rank == 0 else 0)
         return bias if self.rank == 0 else None
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """The ranks' sum. They all go on to the same loss, so its gradient is not summed."""
+    def sum(self, tensor: Tensor, in_order: bool = False) -> Tensor:
+        """The ranks' sum. They all go on to the same loss, so its gradient is not summed.
+
+        An all-reduce orders an element's terms by its place in the tensor, unlike `in_order`.
+        """
         if self.size == 1:
             return tensor
+        gathered = self.size if in_order and self.size > 2 else 0
         if tensor.requires_grad:
-            return _Sum.apply(tensor, self.name)
-        return _all_reduce(tensor, self.name)
+            return _Sum.apply(tensor, self.name, gathered)
+        return _sum(tensor, self.name, gathered)
 
     def first(self, tensor: Tensor) -> Tensor:
         """The first rank's value."""
         return self.sum(tensor if self.rank == 0 else torch.zeros_like(tensor))
 
-    def gather(self, tensor: Tensor) -> Tensor:
-        """[...] -> [ranks, ...], without a gradient."""
-        gathered = _COLLECTIVES.all_gather_into_tensor(tensor[None], self.size, self.name)
-        return _COLLECTIVES.wait_tensor(gathered)
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite it with the first rank's. As bytes, since back ends lack the 8-bit floats."""
+        if self.size > 1:
+            sent = _COLLECTIVES.broadcast(tensor.reshape(-1).view(torch.uint8), 0, self.name)
+            tensor.copy_(_COLLECTIVES.wait_tensor(sent).view(tensor.dtype).view_as(tensor))
+
+    def join(self, tensor: Tensor, dim: int, parts: int) -> Tensor:
+        """The whole, from each rank's slice of its `parts` along `dim`. It has no gradient."""
+        slices = _gather(tensor, self.name, self.size).unflatten(dim + 1, (parts, -1))
+        return slices.movedim(0, dim + 1).flatten(dim, dim + 2)
 
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send `sent[r]` consecutive rows to each rank r, and get `received[r]` from it."""
@@ -101,6 +118,10 @@ class Split:
         return self.ep.size
 
     @property
+    def size(self) -> int:
+        return self.tp.size * self.ep.size
+
+    @property
     def token_group(self) -> Group:
         """The ranks that bring different tokens."""
         return self.ep if self.ep_mode == "all_to_all" else Group()
@@ -123,7 +144,7 @@ def make_split(tp_group: Any, ep_group: Any, mesh: "DeviceMesh | None", ep_mode:
         tp_group, ep_group = (mesh.get_group(n) if n in names else None for n in ("tp", "ep"))
     split = Split(Group.of(tp_group, "tp_group"), Group.of(ep_group, "ep_group"), ep_mode)
     if split.tp_size > 1 and split.ep_size > 1:
-        common = sorted(_ranks(tp_group) & _ranks(ep_group))
+        common = sorted(split.tp.members() & split.ep.members())
         if len(common) > 1:
             raise ValueError(
                 f"tp_group and ep_group both hold the ranks {common}: they must share only this "
@@ -136,9 +157,24 @@ def _trains(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _ranks(group: Any) -> set[int]:
-    group = group.get_group() if hasattr(group, "get_group") else group
-    return set(torch.distributed.get_process_group_ranks(group))
+def add_in_order(terms: Tensor) -> Tensor:
+    """`terms.sum(0)`, whose order on a GPU depends on the other dimensions."""
+    first, *others = terms.unbind()
+    total = first.float()
+    for term in others:
+        total = total + term
+    return total.to(terms.dtype)
+
+
+def _gather(tensor: Tensor, group: str, size: int) -> Tensor:
+    gathered = _COLLECTIVES.all_gather_into_tensor(tensor.contiguous()[None], size, group)
+    return _COLLECTIVES.wait_tensor(gathered)
+
+
+def _sum(tensor: Tensor, group: str, gathered: int) -> Tensor:
+    if gathered:
+        return add_in_order(_gather(tensor, group, gathered))
+    return _all_reduce(tensor, group)
 
 
 def _all_reduce(tensor: Tensor, group: str) -> Tensor:
@@ -150,6 +186,15 @@ def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) 
     return _COLLECTIVES.wait_tensor(arriving)
 
 
+def _check_first_order() -> None:
+    """A gradient's graph depends on a rank's tokens, so ranks would wait for each other in vain."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError(
+            "a split MoELayer has no second derivative: leave out create_graph=True, or use a "
+            "layer that is not split"
+        )
+
+
 class _Share(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: str) -> Tensor:
@@ -158,17 +203,19 @@ class _Share(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        _check_first_order()
         return _all_reduce(grad, ctx.group), None
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: str) -> Tensor:
-        return _all_reduce(tensor, group)
+    def forward(ctx: Any, tensor: Tensor, group: str, gathered: int) -> Tensor:
+        return _sum(tensor, group, gathered)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
-        return grad, None
+        _check_first_order()
+        return grad, None, None
 
 
 class _Exchange(torch.autograd.Function):
@@ -179,4 +226,5 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        _check_first_order()
         return _all_to_all(grad, *ctx.way_back), None, None, None

@@ -27,7 +27,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     for parameter in model.parameters():
         if (grad := parameter.grad) is not None:
             split, cuts = layouts.get(parameter, _WHOLE)
-            copies = split.tp_size * split.ep_size // math.prod(cut.ranks for cut in cuts)
+            copies = split.size // math.prod(cut.ranks for cut in cuts)
             alike[split, copies, getattr(grad, "device_mesh", None)].append(parameter)
     total = torch.zeros(())
     for (split, copies, mesh), parameters in alike.items():

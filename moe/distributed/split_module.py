@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe.distributed.groups import Split
+from moe.distributed import wrappers
+from moe.distributed.groups import Group, Split
 from moe.distributed.shards import Cuts, Shard, pieces, unwrap, whole_shape
 from moe.formats.weight import shard
 
@@ -21,10 +22,31 @@ class SplitModule(nn.Module):
     def __init__(self, split: Split) -> None:
         super().__init__()
         self.split = split
+        self.batch_invariant = False
+        self.replicas: Group | None = None  # as told to `prepare_for_ddp`
+        self._checked_meshes: set[tuple[str, int]] = set()
+        wrappers.watch(self)
 
     def cuts(self, name: str) -> Cuts:
         """How the tensor `name` is split; nothing if every rank holds it all."""
         return ()
+
+    def cut_by(self, name: str) -> list[Group]:
+        """The group behind each of `cuts(name)`."""
+        return [self.split.tp for _ in self.cuts(name)]
+
+    def stored(self) -> dict[str, Tensor]:
+        """Its own parameters, and the buffers that are saved with them."""
+        tensors, unsaved = self._parameters | self._buffers, self._non_persistent_buffers_set
+        return {name: t for name, t in tensors.items() if t is not None and name not in unsaved}
+
+    def gather(self, name: str) -> Tensor:
+        """The whole of a parameter. All ranks that hold a part of it call this together."""
+        tensor = getattr(self, name).detach()
+        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+        for group, cut in zip(self.cut_by(name), self.cuts(name), strict=True):
+            tensor = group.join(tensor, cut.dim, cut.parts)
+        return tensor
 
     def add_parameter(self, name: str, shape: tuple[int, ...] | None, **factory: Any) -> None:
         parameter = None if shape is None else nn.Parameter(torch.empty(shape, **factory))
@@ -32,14 +54,44 @@ class SplitModule(nn.Module):
 
     def reset_parameters(self) -> None:
         """Weights as `nn.Linear` draws them, and zero biases. The split changes no value."""
-        for name, parameter in self.named_parameters(recurse=False):
-            if name.endswith("bias"):
-                nn.init.zeros_(parameter)
-            elif parameter.dim() > 1 and not parameter.is_meta:
-                seed = torch.randint(2**62, (1,), device="cpu")
-                if self.split.tp_size * self.split.ep_size > 1:
-                    seed = self.split.tp.first(self.split.ep.first(seed.to(parameter.device)))
-                _draw(parameter, self.cuts(name), int(seed))
+        for name, _ in self.named_parameters(recurse=False):
+            self.reset_parameter(name)
+
+    def reset_parameter(self, name: str) -> None:
+        parameter = getattr(self, name)
+        if name.endswith(("bias", "lora_b")):
+            nn.init.zeros_(parameter)
+        elif name == "norm":
+            nn.init.ones_(parameter)
+        elif not parameter.is_meta:
+            seed = torch.randint(2**62, (1,), device="cpu")
+            if self.split.size > 1:
+                seed = self.split.tp.first(self.split.ep.first(seed.to(parameter.device)))
+            _draw(parameter, self.cuts(name), int(seed))
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """FSDP2 passes through here as it takes a parameter, and again after every pass."""
+        mesh = getattr(param, "device_mesh", None)
+        if mesh is not None and (name, hash(mesh)) not in self._checked_meshes:
+            wrappers.check_mesh(self, name, mesh)
+            self._checked_meshes.add((name, hash(mesh)))
+        super().register_parameter(name, param)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 goes around `register_parameter` unless a module has its own `__setattr__`."""
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        wrappers.watch(self)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        if self.split.size > 1:
+            raise ValueError(
+                "DataParallel's threads cannot share a split MoELayer: use one process a GPU, and "
+                "DistributedDataParallel(moe.prepare_for_ddp(model))"
+            )
+        return super()._replicate_for_data_parallel()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keeping_buffers(tensor: Tensor) -> Tensor:
@@ -51,18 +103,15 @@ class SplitModule(nn.Module):
 
         return super()._apply(keeping_buffers, recurse)
 
-    def _stored(self) -> dict[str, Tensor]:
-        return {n: t for n, t in (self._parameters | self._buffers).items() if t is not None}
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self._stored():
+        for name in self.stored():
             if (cuts := self.cuts(name)) and not keep_vars:
                 destination[prefix + name] = Shard(destination[prefix + name], cuts)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """Takes this rank's tensors, or whole ones."""
-        for name, tensor in self._stored().items():
+        for name, tensor in self.stored().items():
             if (key := prefix + name) in state_dict:
                 value = unwrap(state_dict[key], cuts := self.cuts(name), key)
                 if isinstance(value, Tensor) and value.shape == whole_shape(tensor.shape, cuts):
@@ -82,6 +131,15 @@ def _draw(weight: Tensor, cuts: Cuts, seed: int) -> None:
             generator.manual_seed(seed + index)
             matrix.uniform_(-(depth**-0.5), depth**-0.5, generator=generator)
             part.copy_(matrix[row:, column:][: part.shape[0], : part.shape[1]])
+
+
+def check_uncast(name: str, buffer: Tensor, dtype: torch.dtype) -> None:
+    """Some wrappers cast a module's buffers without going through `_apply`."""
+    if buffer.dtype != dtype:
+        raise ValueError(
+            f"a MoELayer's {name} was cast to {buffer.dtype} and must stay {dtype}: load the layer "
+            "again, and leave out FSDP's buffer_dtype, accelerate's dtype or whatever else cast it"
+        )
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from moe.distributed.groups import Split
 from moe.distributed.split_module import SplitModule
+from moe.nn.dense import linear
+from moe.ops.linear import invariant_linear
 
 
 class LatentProjections(SplitModule):
@@ -36,16 +39,19 @@ class LatentProjections(SplitModule):
         self.add_parameter("norm", None if norm_eps is None else (width,), **factory)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        if self.norm is not None:
-            nn.init.ones_(self.norm)
-
     def forward(self, x: Tensor, back: bool = False) -> Tensor:
         """[T, H] -> [T, L], or `back`. Both ways are calls of the module, which hooks can see."""
         share = self.split.token_group.share
         if not back:
-            return F.linear(x, share(self.down), share(self.down_bias))
+            return linear(x, share(self.down), share(self.down_bias), self.batch_invariant)
         if self.norm is not None:
-            x = F.rms_norm(x, self.norm.shape, share(self.norm).to(x.dtype), float(self._norm_eps))
-        return F.linear(x, share(self.up), share(self.up_bias))
+            x = self._normalize(x, share(self.norm))
+        return linear(x, share(self.up), share(self.up_bias), self.batch_invariant)
+
+    def _normalize(self, x: Tensor, gains: Tensor) -> Tensor:
+        eps = float(self._norm_eps)
+        if not self.batch_invariant:
+            return F.rms_norm(x, gains.shape, gains.to(x.dtype), eps)
+        wide = x.float()
+        squares = invariant_linear(wide * wide, torch.ones_like(gains, dtype=wide.dtype)[None])
+        return (wide * (squares / len(gains) + eps).rsqrt() * gains).to(x.dtype)

@@ -8,15 +8,18 @@ from torch import Tensor, nn
 from moe.activations import get_activation
 from moe.distributed.all_to_all import dispatch_and_combine
 from moe.distributed.groups import Group, make_split
-from moe.distributed.split_module import check_count, check_number
+from moe.distributed.split_module import SplitModule, check_count, check_number
 from moe.formats.registry import PLAIN
 from moe.hf.checkpoint import load
 from moe.hf.config import keywords
 from moe.inputs import Rule
+from moe.nn.call import flatten_call
 from moe.nn.latent import LatentProjections
+from moe.nn.load import in_backward
 from moe.nn.routed_experts import RoutedExperts
 from moe.nn.router import Router, RouterOutput, RouterStats
 from moe.nn.shared_experts import SharedExperts
+from moe.nn.warmup import compile_kernels
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -31,7 +34,7 @@ class MoELayer(nn.Module):
         intermediate_size: I, of one routed expert.
         num_experts: E. Like the other sizes it is the whole layer's, however that is split.
         top_k: How many experts each token visits.
-        activation: "swiglu", "geglu", "relu2" (not gated) or "swiglu_clamped".
+        activation: As `fused_experts` takes it, such as "relu2" or "swiglu(limit=10)".
         scoring: "softmax" over all experts, "sigmoid" or "sqrtsoftplus".
         renormalize: Divide a token's k weights by their sum.
         routed_scaling_factor: Then multiply them by this.
@@ -52,6 +55,7 @@ class MoELayer(nn.Module):
         latent_size: If not 0, tokens are projected to this width for the routed experts, and back.
         latent_bias: Give both of those projections a bias.
         latent_norm_eps: If given, an RMS norm with this epsilon comes before the projection back.
+        batch_invariant: Give a token the same bits whatever batch it is in.
         keep_stats: Leave each call's `RouterStats` in `stats`.
         tp_group: The ranks that split I.
         ep_group: The ranks that split E.
@@ -90,6 +94,7 @@ class MoELayer(nn.Module):
         latent_size: int = 0,
         latent_bias: bool = False,
         latent_norm_eps: float | None = None,
+        batch_invariant: bool = False,
         keep_stats: bool = False,
         tp_group: "ProcessGroup | DeviceMesh | None" = None,
         ep_group: "ProcessGroup | DeviceMesh | None" = None,
@@ -166,6 +171,7 @@ class MoELayer(nn.Module):
                 norm_eps=latent_norm_eps,
                 **factory,
             )
+        self.batch_invariant = batch_invariant
 
     @classmethod
     def from_config(cls, config: Any, **overrides: Any) -> "MoELayer":
@@ -177,25 +183,61 @@ class MoELayer(nn.Module):
         """One layer of a safetensors checkpoint, from a folder or a hub id."""
         return load.from_pretrained(cls, source, layer, **overrides)
 
-    def forward(self, x: Tensor, *, return_stats: bool = False) -> Any:
-        """The output; with `return_stats`, the output and this call's `RouterStats`."""
-        router = self.router
-        self._check_input(x, router.weight)
-        rows = x if x.dim() == 2 else x.reshape(-1, self.hidden_size)
+    @property
+    def batch_invariant(self) -> bool:
+        return self.router.batch_invariant
+
+    @batch_invariant.setter
+    def batch_invariant(self, value: bool) -> None:
+        for part in self._parts():
+            part.batch_invariant = bool(value)
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        topk_ids: Tensor | None = None,
+        mask: Tensor | None = None,
+        return_stats: bool = False,
+    ) -> Any:
+        """The output; with `return_stats`, the output and this call's `RouterStats`.
+
+        Args:
+            x: [..., H].
+            topk_ids: [..., k], in place of the router's picks. It still gives their weights.
+            mask: [...], bool. A row where it is False counts in no loss and no load.
+            return_stats: Also return the router's losses and counts.
+        """
+        router, split = self.router, self.split
+        rows, ids, mask = flatten_call(x, topk_ids, mask, self.hidden_size, self.top_k, split)
         if self.training and self.router_jitter:
             noise = torch.empty_like(rows).uniform_(1 - self.router_jitter, 1 + self.router_jitter)
-            rows = rows * self.split.agree(noise)
-        routed = router(rows)
-        stats = router.stats(routed) if return_stats or self.keep_stats else None
+            rows = rows * split.agree(noise)
+        routed = router(rows, ids, mask)
+        stats = router.stats(routed, mask) if return_stats or self.keep_stats else None
         if self.keep_stats:
             self._keep(stats)
-        out = self._mix(rows, routed)
+        out = self._mix(rows, routed, router.batch_invariant)
         out = out if x.dim() == 2 else out.view(x.shape)
         return (out, stats) if return_stats else out
 
     def quantize(self, format: str, **options: Any) -> "MoELayer":
         """Quantise the routed experts in place, with `moe.quantize`'s formats and options."""
         self.experts.quantize(format, **options)
+        return self
+
+    def add_lora(self, rank: int, alpha: float, dtype: torch.dtype | None = None) -> "MoELayer":
+        """Freeze the routed experts, and give both projections of each a low-rank adapter.
+
+        A weight W then acts as W + alpha / rank * B A. B starts at zero. `dtype` is the adapters',
+        if not the layer's.
+        """
+        self.experts.add_lora(rank, alpha, dtype or self.router.layer_dtype)
+        return self
+
+    def merge_lora(self) -> "MoELayer":
+        """Add the adapters into the weights, and remove them. Quantised weights become plain."""
+        self.experts.merge_lora(self.router.layer_dtype)
         return self
 
     def warmup(self, max_tokens: int | None = None, training: bool = False) -> "MoELayer":
@@ -212,12 +254,7 @@ class MoELayer(nn.Module):
         if weight.is_meta:
             raise ValueError("the layer is on the meta device: give it weights before warmup()")
         if weight.is_cuda:
-            dtype = (self.router.weight if self.experts.format else weight).dtype
-            if torch.is_autocast_enabled("cuda"):
-                dtype = torch.get_autocast_dtype("cuda")
-            self.experts.compile_kernels(dtype, self.top_k, training, max_tokens)
-            with torch.no_grad():
-                self.router(weight.new_zeros(1, self.hidden_size, dtype=dtype))
+            compile_kernels(self, max_tokens=max_tokens, training=training)
         return self
 
     def update_selection_bias(
@@ -231,49 +268,39 @@ class MoELayer(nn.Module):
         self.router.update_selection_bias(rate, Group.of(group, "group"))
 
     def reset_parameters(self) -> None:
-        for part in (self.router, self.experts, self.shared, self.latent):
-            if part is not None:
-                part.reset_parameters()
+        for part in self._parts():
+            part.reset_parameters()
 
-    def _mix(self, x: Tensor, routed: RouterOutput) -> Tensor:
+    def _parts(self) -> list[SplitModule]:
+        parts = self.router, self.experts, self.shared, self.latent
+        return [part for part in parts if part is not None]
+
+    def _mix(self, x: Tensor, routed: RouterOutput, in_order: bool) -> Tensor:
         tp, shared, latent = self.split.tp, self.shared, self.latent
         if latent is None:
-            out = self._run_experts(x := tp.share(x), routed)
-            return tp.sum(out if shared is None else out + shared(x))
-        out = latent(tp.sum(self._run_experts(tp.share(latent(x)), routed)), True)
-        return out if shared is None else out + tp.sum(shared(tp.share(x)))
+            out = self._run_experts(x := tp.share(x), routed, in_order)
+            return tp.sum(out if shared is None else out + shared(x), in_order)
+        out = tp.sum(self._run_experts(tp.share(latent(x)), routed, in_order), in_order)
+        out = latent(out, True)
+        return out if shared is None else out + tp.sum(shared(tp.share(x)), in_order)
 
-    def _run_experts(self, x: Tensor, routed: RouterOutput) -> Tensor:
+    def _run_experts(self, x: Tensor, routed: RouterOutput, in_order: bool) -> Tensor:
         """This tensor-parallel rank's term of the routed experts' output."""
         ep, experts, weights = self.split.ep, self.experts, self.split.tp.share(routed.weights)
         if self.split.token_group.size > 1:
-            return dispatch_and_combine(experts, x, routed.ids, weights, ep, experts.count)
-        return ep.sum(experts(ep.share(x), routed.ids, ep.share(weights)))
+            count = self.num_experts // ep.size
+            return dispatch_and_combine(experts, x, routed.ids, weights, ep, count, in_order)
+        return ep.sum(experts(ep.share(x), routed.ids, ep.share(weights)), in_order)
 
     def _keep(self, stats: RouterStats | None) -> None:
         """A pass that checkpointing repeats is not kept: that would hold on to its activations."""
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+        if torch.compiler.is_compiling() or not in_backward():
             self.stats = stats
         elif stats and self.stats and stats.z_loss.requires_grad > self.stats.z_loss.requires_grad:
             raise RuntimeError(
                 "layer.stats had no gradient, since reentrant checkpointing runs the layer under "
                 "no_grad: pass use_reentrant=False, or use return_stats in place of keep_stats"
             )
-
-    def _check_input(self, x: Tensor, weight: Tensor) -> None:
-        if not isinstance(x, Tensor):
-            raise ValueError(f"x is a {type(x).__name__}: pass a tensor [..., {self.hidden_size}]")
-        if x.dim() == 0 or x.shape[-1] != self.hidden_size:
-            raise ValueError(f"x has shape {list(x.shape)}: expected [..., {self.hidden_size}]")
-        if x.device != weight.device:
-            raise ValueError(f"x is on {x.device} and the layer on {weight.device}: move one")
-        if x.dtype != weight.dtype:
-            autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-            if x.dtype not in PLAIN or not (autocast or self.router.logits_dtype):
-                raise ValueError(
-                    f"x has dtype {x.dtype} and the layer {weight.dtype}: cast one of them, or "
-                    "use torch.autocast"
-                )
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"stats": None}  # An autograd graph cannot be copied.
@@ -284,4 +311,7 @@ class MoELayer(nn.Module):
                 f"the state dict has version {version}, and this release reads up to "
                 f"{self._version}: upgrade moe"
             )
+        dtype = getattr(state.get(f"{prefix}experts.down"), "dtype", None)
+        if metadata.get("assign_to_params_buffers") and dtype in PLAIN:
+            self.router.layer_dtype = dtype
         super()._load_from_state_dict(state, prefix, metadata, *rest)

@@ -4,19 +4,28 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed._composable_state import _get_module_state
 
 from moe.distributed.groups import Group, Split
-from moe.distributed.split_module import SplitModule, check_count, check_number, divide
+from moe.distributed.split_module import (
+    SplitModule,
+    check_count,
+    check_number,
+    check_uncast,
+    divide,
+)
 from moe.formats.registry import PLAIN
 from moe.inputs import Rule
-from moe.ops.route import route, wide_logits
+from moe.nn.dense import autocast_dtype, linear
+from moe.nn.load import add_load, count_picks
+from moe.ops.linear import invariant_linear, wide_logits
+from moe.ops.route import route
 from moe.reference import EPSILON, SCORINGS, score
 
 
 class RouterOutput(NamedTuple):
-    ids: Tensor  # [T, k], int32, best first
+    ids: Tensor  # [T, k], int32, best first; -1 for a given id that names no expert
     weights: Tensor  # [T, k], fp32
     logits: Tensor  # [T, E]
 
@@ -61,6 +70,7 @@ class Router(SplitModule):
             raise ValueError(f"router_dtype={logits_dtype!r}: use torch.float32, or None")
         check_number("router_softcap", softcap, 0)
         self.logits_dtype, self.softcap = logits_dtype, softcap or None
+        self.layer_dtype: torch.dtype = factory["dtype"]  # The weight itself may be wider.
         # As text: with dynamic=True, torch.compile makes a float attribute symbolic, finds that it
         # cannot stay so, and traces everything a second time.
         self._rule: tuple[Any, ...] = tuple(rule._replace(scale=repr(float(rule.scale))))  # type: ignore[arg-type]
@@ -68,6 +78,7 @@ class Router(SplitModule):
         self.add_parameter("bias", shape[:1] if bias else None, **factory)
         shifts = self.weight.new_empty(shape[0], dtype=torch.float32) if selection_bias else None
         self.register_buffer("selection_bias", shifts)
+        self.weight_remainder: Tensor | None = None  # No buffer: fully_shard allows no new ones.
         self.reset_parameters()
 
     @property
@@ -77,52 +88,108 @@ class Router(SplitModule):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        if self.selection_bias is not None:
-            self.selection_bias.zero_()
+        for tensor in (self.selection_bias, self.weight_remainder):
+            if tensor is not None:
+                tensor.zero_()
         self._forget_load()
 
-    def forward(self, x: Tensor) -> RouterOutput:
+    def forward(
+        self, x: Tensor, ids: Tensor | None = None, mask: Tensor | None = None
+    ) -> RouterOutput:
+        """`ids` [T, k] replace the picks. Rows where `mask` [T] is False add to no load."""
         logits, shifts = self._logits(x), self.selection_bias
-        if (cap := self.softcap) is not None:
-            logits = (logits / cap).tanh() * cap
-        ids, weights = route(logits, shifts, self.rule)
+        if ids is not None:
+            ids = ids.long()
+            ids = ids.where((ids >= 0) & (ids < logits.shape[1]), -1).int()
+        if shifts is not None:
+            check_uncast("selection_bias", shifts, torch.float32)
+        ids, weights = route(logits, shifts, self.rule, ids)
         if shifts is not None and self.training and torch.is_grad_enabled():
-            # Checkpointing may count a pass twice. The update only compares experts.
-            self._load.add_(_count(ids, logits.shape[1]))
+            add_load(self._load_on(ids.device), ids, mask)
         return RouterOutput(ids, weights, logits)
 
-    def stats(self, routed: RouterOutput) -> RouterStats:
-        logits = routed.logits.float()
-        experts, tokens = logits.shape[1], max(logits.shape[0], 1)
-        counts, scores = _count(routed.ids, experts), score(logits, self.rule.scoring)
-        if self.rule.scoring != "softmax":
+    def compile_kernels(self, x: Tensor, training: bool) -> RouterOutput:
+        """For calls like this one, whose result it returns."""
+        with torch.inference_mode(False), torch.no_grad():
+            routed = self(x)
+            self(x, routed.ids)
+            if training:
+                with torch.enable_grad():
+                    logits = routed.logits.clone().requires_grad_()
+                    route(logits, self.selection_bias, self.rule)[1].sum().backward()
+        return routed
+
+    def stats(self, routed: RouterOutput, mask: Tensor | None = None) -> RouterStats:
+        logits, rule = routed.logits.float(), self.rule
+        experts = logits.shape[1]
+        tokens: Any = max(logits.shape[0], 1) if mask is None else mask.sum().clamp(min=1)
+        if mask is not None:  # Padding may hold anything, NaN included.
+            logits = logits.where(mask[:, None], 0)
+        scores, sizes = score(logits, rule.scoring), logits.logsumexp(1)
+        if rule.scoring != "softmax":
             scores = scores / (scores.sum(1, keepdim=True) + EPSILON)
-        shares = counts.float() / (tokens * self.rule.top_k)
-        balance = (shares * scores.sum(0)).sum() * experts / tokens
-        return RouterStats(balance, logits.logsumexp(1).square().sum() / tokens, counts)
+        if mask is not None:
+            scores, sizes = scores * mask[:, None], sizes * mask
+        counts = count_picks(routed.ids, mask, experts)
+        # Few operators with a gradient, since a small step waits for the host.
+        shares = counts.float() * (experts / rule.top_k) / tokens / tokens
+        return RouterStats((shares * scores).sum(), sizes.square().sum() / tokens, counts)
 
     def update_selection_bias(self, rate: float, group: Group) -> None:
-        if self.selection_bias is None:
+        if (shifts := self.selection_bias) is None:
             raise ValueError("the layer has no selection bias: build it with selection_bias=True")
-        load = group.sum(self.split.token_group.sum(self._load))
+        check_uncast("selection_bias", shifts, torch.float32)
+        load = group.sum(self.split.token_group.sum(self._load_on(shifts.device)))
         # In integers, an expert at the mean is exactly there.
-        self.selection_bias.add_((load.sum() - load * load.shape[0]).sign(), alpha=rate)
+        shifts.add_((load.sum() - load * load.shape[0]).sign(), alpha=rate)
         self._load.zero_()
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """FSDP2 trains parameters of one dtype. An fp32 weight is cast, and the rest kept apart."""
+        whole: Tensor | None = self._parameters.get(name)
+        if name == "weight" and whole is not None and self._must_narrow(whole, param):
+            whole = torch.zeros_like(whole, device="cpu") if whole.is_meta else whole.detach()
+            self.weight_remainder = whole - whole.to(self.layer_dtype)
+            param = nn.Parameter(param.detach().to(self.layer_dtype))  # type: ignore[union-attr]
+        super().register_parameter(name, param)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.rule._asdict().items())
 
+    def _must_narrow(self, whole: Tensor, new: Any) -> bool:
+        if not hasattr(new, "to_local") or hasattr(whole, "to_local") or not new.requires_grad:
+            return False
+        wide = new.dtype == whole.dtype == self.logits_dtype == torch.float32 != self.layer_dtype
+        return wide and _get_module_state(self) is None  # Sharded by itself, it may stay fp32.
+
     def _logits(self, x: Tensor) -> Tensor:
         share, dtype = self.split.token_group.share, self.logits_dtype
         weight, bias = share(self.weight), share(self.bias)
+        self._check_input(x, weight)
+        if (remainder := self.weight_remainder) is not None:
+            weight = weight + remainder.to(weight.device)
         if dtype is None:
-            return F.linear(x, weight, bias)
-        if dtype == torch.float32:
-            operands = (x, weight) if x.dtype == weight.dtype else (x.float(), weight.float())
-            logits = wide_logits(*operands)
+            logits = linear(x, weight, bias, self.batch_invariant)
+        elif dtype != torch.float32:
+            logits = linear(x.to(dtype), weight.to(dtype), None, self.batch_invariant)
         else:
-            logits = F.linear(x.to(dtype), weight.to(dtype))
-        return logits if bias is None else logits + bias.to(dtype)
+            pair = (x, weight) if x.dtype == weight.dtype else (x.float(), weight.float())
+            logits = invariant_linear(*pair, dtype) if self.batch_invariant else wide_logits(*pair)
+        if dtype is not None and bias is not None:
+            logits = logits + bias.to(dtype)
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+
+    def _check_input(self, x: Tensor, weight: Tensor) -> None:
+        """Here and not in the layer: offloading hooks fetch the weight only for this call."""
+        if x.device != weight.device:
+            raise ValueError(f"x is on {x.device} and the layer on {weight.device}: move one")
+        if x.dtype != weight.dtype and (
+            x.dtype not in PLAIN or not (self.logits_dtype or autocast_dtype(x))
+        ):
+            raise ValueError(
+                f"x has dtype {x.dtype} and the layer {weight.dtype}: cast one of them, or "
+                "use torch.autocast"
+            )
 
     def _forget_load(self) -> None:
         """The picks since the last update. No buffer: DDP would overwrite it with rank 0's."""
@@ -130,23 +197,40 @@ class Router(SplitModule):
             with torch.inference_mode(False):
                 self._load = torch.zeros_like(self.selection_bias, dtype=torch.int64)
 
+    def _load_on(self, device: torch.device) -> Tensor:
+        """FSDP and accelerate move a module's buffers without going through `_apply`."""
+        if (load := self._load).device != device:
+            self._load = torch.zeros_like(load, device=device) if load.is_meta else load.to(device)
+        return self._load
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        probe = torch.empty(0, dtype=self.layer_dtype, device="cpu")
+        self.layer_dtype = (probe := fn(probe)).dtype
+        if self.weight_remainder is not None and not (probe.is_cpu or probe.is_meta):
+            self.weight_remainder = self.weight_remainder.to(probe.device)
         super()._apply(fn, recurse)
         if self.selection_bias is not None and self._load.device != self.selection_bias.device:
             self._forget_load()
         return self
 
-    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
-        super()._load_from_state_dict(*args)
-        if self.selection_bias is not None:
-            self.selection_bias = self.selection_bias.float()  # `assign=True` takes any dtype.
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.weight_remainder is not None:
+            destination[f"{prefix}weight_remainder"] = self.weight_remainder
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        weight, remainder, shifts = (
+            prefix + name for name in ("weight", "weight_remainder", "selection_bias")
+        )
+        if weight in state and self.weight_remainder is not None:
+            self.weight_remainder.copy_(state.pop(remainder, torch.zeros(())))
+        elif weight in state and remainder in state:
+            state[weight] = state[weight] + state.pop(remainder)
+        if self.selection_bias is not None and isinstance(state.get(shifts), Tensor):
+            # The buffer may have been cast, and `assign=True` takes any dtype.
+            self.selection_bias, state[shifts] = self.selection_bias.float(), state[shifts].float()
+        super()._load_from_state_dict(state, prefix, *rest)
         self._forget_load()
-
-
-def _count(ids: Tensor, experts: int) -> Tensor:
-    """`torch.bincount` would make the host wait."""
-    picks = ids.flatten().long()
-    return picks.new_zeros(experts).scatter_add(0, picks, torch.ones_like(picks))
 
 
 def _check_rule(rule: Rule, experts: int) -> None:

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 import torch.multiprocessing as mp
 
-from tests.distributed import ranks
+from tests.distributed import ranks, titan
 
 CASES = [
     pytest.param(
@@ -17,7 +17,7 @@ CASES = [
         names,
         case,
         id=f"{size}-{names.replace(' ', '_')}-{case.__name__}",
-        marks=pytest.mark.xdist_group(f"{size}_ranks"),
+        marks=[pytest.mark.xdist_group(f"{size}_ranks"), *[titan.NEEDED] * (case in titan.CASES)],
     )
     for size, meshes in ranks.CASES.items()
     for names, cases in meshes.items()
@@ -43,11 +43,15 @@ def run_cases(size, cases, new_folder):
     return errors
 
 
+def skipped(item):
+    return any(mark.args[0] for mark in item.iter_markers("skipif"))
+
+
 @pytest.fixture(scope="session")
 def errors(request, tmp_path_factory):
     test = test_a_split_layer_matches_one_process
     items = (item for item in request.session.items if getattr(item, "function", None) is test)
-    selected = [item.callspec.params for item in items]
+    selected = [item.callspec.params for item in items if not skipped(item)]
 
     @cache
     def of_size(size):

@@ -1,3 +1,4 @@
+import copy
 from contextlib import contextmanager
 
 import pytest
@@ -6,7 +7,9 @@ import triton
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from moe.nn.warmup import compile_kernels
 from moe.reference import relative_error
+from tests.nn.layers import LATENT, with_lora
 from tests.support.oracle import BIASED, EVERYTHING, FAMILIES, assert_close, gradients, make_layer
 
 ON_GPU = {"device": "cuda", "dtype": torch.bfloat16}
@@ -55,6 +58,19 @@ def test_a_call_is_three_operators(options, gemm, plain):
     assert names == [gemm, "moe::route", "moe::experts"]
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_warming_up_leaves_no_gradient_and_no_load(format, mode, plain):
+    """What `warmup` does on a GPU."""
+    layer = with_lora(make_layer(**EVERYTHING | LATENT, batch_invariant=True))
+    before = copy.deepcopy((layer.quantize(format) if format else layer).state_dict())
+    with mode():
+        compile_kernels(layer, max_tokens=3, training=True)
+    layer.update_selection_bias()
+    assert_close(layer.state_dict(), before, 0)
+    assert all(parameter.grad is None for parameter in layer.parameters())
+
+
 @contextmanager
 def no_host_sync():
     torch.cuda.set_sync_debug_mode("error")
@@ -83,6 +99,8 @@ def test_nothing_compiles_after_warmup(format, monkeypatch):
             with no_host_sync():
                 out, stats = layer(x.requires_grad_(), return_stats=True)
                 (out.square().sum() + stats.balance_loss + stats.z_loss).backward()
+                ids, real = torch.zeros_like(x[:, :2], dtype=torch.int64), x[:, 0] > 0
+                layer(x, topk_ids=ids, mask=real, return_stats=True)[0].square().sum().backward()
                 layer.update_selection_bias()
     assert compiled == []
 

@@ -143,6 +143,25 @@ def test_a_quantised_layer_runs_saves_and_loads(format, plain):
     assert torch.equal(copy.deepcopy(layer)(x), out)
 
 
+@pytest.mark.parametrize("format", ["bf12", "mxfp8"])
+def test_a_format_takes_any_size(format, plain):
+    sizes = {"hidden_size": 7, "intermediate_size": 5, "dtype": torch.bfloat16}
+    layer, fresh, x = make_layer(**sizes), make_layer(**sizes), torch.randn(5, 7).bfloat16()
+    expected = layer(x)
+    fresh.load_state_dict(layer.quantize(format).state_dict())
+    assert relative_error(fresh(x), expected) < (0.008 if format == "bf12" else 0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_bf12_takes_only_bfloat16(dtype, plain):
+    layer = make_layer(dtype=dtype)
+    with pytest.raises(ValueError, match="cast them to bfloat16"):
+        layer.quantize("bf12")
+    assert layer.experts.down.dtype == dtype
+    with pytest.raises(ValueError, match="bfloat16"):
+        layer.bfloat16().quantize("bf12").half()(torch.ones(2, 64).half())
+
+
 def test_an_fp32_layer_still_takes_fp32_once_quantised(plain):
     layer, x = make_layer(**EVERYTHING), torch.randn(5, 64)
     expected, actual = layer(x), layer.quantize("int8")(x)

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from moe.reference import relative_error
 from tests.support.oracle import (
@@ -91,6 +91,35 @@ def test_returned_stats_train_the_router(wrap, plain):
     layer, batches, run = make_layer(**BIASED), torch.randn(2, 9, 64), wrap(block)
     expected = expected_step(layer, batches)
     assert_close(accumulate(layer, batches, lambda x: total_loss(*run(x))), expected)
+
+
+def selectively_checkpointed(function):
+    keep = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    return partial(checkpoint, function, use_reentrant=False, context_fn=keep)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        checkpointed,
+        partial(checkpointed, reentrant=True),
+        selectively_checkpointed,
+        lambda f: checkpointed(checkpointed(f)),
+        lambda f: checkpointed(checkpointed(f), reentrant=True),
+        lambda f: checkpointed(COMPILE(f)),
+        lambda f: COMPILE(checkpointed(f)),
+    ],
+    ids=["plain", "reentrant", "selective", "nested", "mixed", "compile inside", "compile outside"],
+)
+def test_a_checkpointed_batch_counts_once(wrap, plain):
+    """Expert 0 is at the mean only if its batch counts exactly once."""
+    layer = make_layer(**BIASED, top_k=1)
+    layer.router.selection_bias.zero_()
+    layer.router.weight.data = torch.eye(4, 64)
+    for run, experts in ((wrap(lambda x: layer(x)), [0, 0]), (layer, [1, 2, 2, 3, 3, 3])):
+        run(torch.eye(64)[experts].requires_grad_()).square().sum().backward()
+    layer.update_selection_bias(0.25)
+    assert layer.router.selection_bias.tolist() == [0, 0.25, 0, -0.25]
 
 
 def test_kept_stats_refuse_reentrant_checkpointing(plain):

@@ -1,0 +1,1 @@
+"""torchtitan 0.3's routed experts on these kernels."""
