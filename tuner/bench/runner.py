@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 import moe
+from moe.tables.files import user_path
 from tuner import timing
 from tuner.bench import warm
 from tuner.bench.cell import Crashes, conditions, measure_cell
@@ -56,7 +57,7 @@ def _checked_cases(job: Job) -> list[Case]:
     job.bench.check()
     if job.device is None:
         raise TunerError(f"mode=bench measures, and there is no {job.gpu.name} here: use hw=auto")
-    if (folder := job.bench.vllm_folder) and not Path(folder).expanduser().is_dir():
+    if (folder := job.bench.vllm_folder) and not user_path(folder).is_dir():
         raise TunerError(f"bench.vllm_folder={folder} is no folder: give that of the tuned files")
     chosen = cases(job)
     if not any(MEASURES[name].tokens(case) for name in job.bench.measures for case in chosen):

@@ -21,6 +21,8 @@ DEFAULT_PEERS = (
     "liger", "peft",
 )  # fmt: skip
 PEERS = (*DEFAULT_PEERS, "grouped_mm_compiled")
+_LEAST = {"vllm_trials": 0, "liger_shapes": 0, "lora_rank": 1, "rounds": 1}
+_MOST = 1024
 _GRID_MEASURES = {"training": ["training"], "finetuning": ["step", "frozen", "lora", "host"]}
 
 
@@ -55,7 +57,6 @@ class BenchOptions:
         chosen("peers", self.peers, PEERS, [])
         if not self.measures:
             raise TunerError(f"bench.measure=[]: choose from {', '.join(MEASURE_NAMES)}")
-        leasts = {"vllm_trials": 0, "liger_shapes": 0, "lora_rank": 1, "rounds": 1}
-        for name, least in leasts.items():
-            if (value := getattr(self, name)) < least:
-                raise TunerError(f"bench.{name}={value}: use {least} or more")
+        for name, least in _LEAST.items():
+            if not least <= (value := getattr(self, name)) <= _MOST:
+                raise TunerError(f"bench.{name}={value}: use {least} to {_MOST}")

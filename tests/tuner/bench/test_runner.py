@@ -239,6 +239,7 @@ def test_tuned_vllm_files_join_the_race(make_job, tmp_path):
         ("bench.measure=speed", "bench.measure=speed"),
         ("bench.shapes=glm", "bench.shapes=glm: choose from custom_bf16"),
         ("bench.vllm_trials=-1", "bench.vllm_trials=-1"),
+        ("bench.rounds=1025", "bench.rounds=1025: use 1 to 1024"),
         ("bench.lora_rank=0", "bench.lora_rank=0"),
         ("bench.measure=frozen ep=2", "fits no shape"),
         ("bench.vllm_folder=absent", "bench.vllm_folder=absent is no folder"),

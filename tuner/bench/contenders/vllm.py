@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from moe.tables import server_files
+from moe.tables.files import user_path
 from moe.tables.server_names import VLLM
 from moe.tiles.tile import Tile
 from tuner.bench.contenders.base import Contender, Entries, Problem
@@ -57,7 +58,7 @@ def tuned_choices(problem: Problem) -> Choices:
 
 def tuned_files(job: Job) -> list[server_files.ServerFile]:
     folders = filter(None, [job.out / "tuned" / "vllm", job.bench.vllm_folder])
-    found = (server_files.find_for(VLLM, Path(f).expanduser(), job.shape, job.gpu) for f in folders)
+    found = (server_files.find_for(VLLM, user_path(f), job.shape, job.gpu) for f in folders)
     return [file for file in found if file]
 
 

@@ -17,6 +17,8 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from moe.tables.files import user_path
+
 FIRST_GEMM = "sm90_contiguous_gather_grouped_gemm_act_fusion"
 SECOND_GEMM = "sm90_contiguous_grouped_gemm_finalize_fusion"
 _PACKAGE = "flashinfer.fused_moe.cute_dsl"
@@ -116,7 +118,7 @@ def _load(gemm: str, **arguments: Any) -> Callable[..., Any]:
 @cache
 def _folder() -> Path:
     releases = map(metadata.version, ("flashinfer-python", "nvidia-cutlass-dsl"))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    home = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     folder = home / "moe" / "-".join(["flashinfer", *releases])
     folder.mkdir(parents=True, exist_ok=True)
     return folder
