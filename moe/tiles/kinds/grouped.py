@@ -32,8 +32,10 @@ class Grouped(KernelKind):
         wide = tile.block_n if tile.swap else tile.block_m
         asynchronous = gpu.capability in range(90, 120) and wide >= 64 and tile.num_warps >= 4
         pipeline = stage_bytes(name, tile, shape) * max(tile.num_stages - (not asynchronous), 1)
-        if weight < activation and self.stores_widened(tile, shape, gpu):
-            pipeline += tile.block_n * tile.block_k * activation
+        if weight < activation:
+            pipeline += _scale_bytes(name, tile, shape, gpu)
+            if self.stores_widened(tile, shape, gpu):
+                pipeline += tile.block_n * tile.block_k * activation
         epilogue = tile.block_m * tile.block_n * 2
         total = pipeline + epilogue if tile.flatten else max(pipeline, epilogue // 2)
         return int(total) + BARRIER_BYTES * asynchronous
@@ -60,6 +62,17 @@ class Grouped(KernelKind):
         if tile.num_warps < 4:
             return "synchronous"
         return "swapped" if tile.swap and self.sorts else self.name
+
+
+def _scale_bytes(name: str, tile: Tile, shape: Shape, gpu: Gpu) -> int:
+    """What several scales a step take. On AMD, the codes change their layout to meet them."""
+    scaling, group = FORMATS[shape.format].scaling, shape.scale_block(name)[1]
+    if scaling is None or not 0 < group < tile.block_k:
+        return 0
+    if gpu.is_amd:
+        return tile.block_n * tile.block_k
+    each = max(dtype.itemsize for dtype in scaling.dtypes)
+    return tile.block_n * (tile.block_k // group) * each * max(tile.num_stages - 1, 1)
 
 
 class Direct(Grouped):
