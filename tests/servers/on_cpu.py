@@ -16,6 +16,7 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
+from triton.runtime.interpreter import GridExecutor
 
 from moe.runtime.interpreter import exact_arithmetic
 from tests.servers.common import make_target
@@ -138,11 +139,12 @@ def check_files(server, folder):
 
 def check_outputs(server):
     """What the tuner times gives the reference's output."""
+    launch = exact_arithmetic()(GridExecutor.__call__)  # It holds for one launch.
     for overrides in CASES:
         job = make_target(TINY, *overrides.split(), f"target={server}").job
         job = replace(job, gpu=replace(job.gpu, cache_bytes=1))
         target, batch = get_target(job), job.workload("cpu").batch(9)
-        with ON[server](job.gpu), exact_arithmetic():
+        with ON[server](job.gpu), patch.object(GridExecutor, "__call__", launch):
             error = batch.error(
                 target.bind(batch, Cell(9), target.rule(9).within_scale(target.shape))
             )

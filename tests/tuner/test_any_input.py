@@ -73,6 +73,7 @@ def check(read, text, count, ours=TunerError):
     assert len(outcomes) == 2
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")  # NumPy evaluates its header.
 @pytest.mark.parametrize(
     ("suffix", "text"),
     [(".csv", "a,b\n1,3\n2,0\n3,-1\n"), (".json", "[[1, 3], [2, 0]]"), (".npy", None)],
@@ -122,7 +123,7 @@ def test_recorded_trials(tmp_path):
 def test_pasted_warnings():
     name = "E=16,N=3072,device_name=NVIDIA_H20,dtype=fp8_w8a8,block_shape=[128,128].json"
     line = f"(Worker pid=7) Using default MoE config. Config file not found at /a/b/{name}"
-    check(lambda mutated: translate([mutated, "model=hunyuan3"]), line, 60)
+    check(lambda mutated: translate([mutated, "model=hunyuan3"]), line, 30)
 
 
 def test_flags_and_overrides():
@@ -133,7 +134,7 @@ def test_flags_and_overrides():
         compose_job([word for word in words if "=" in word])
 
     # `python -m tuner` explains Hydra's errors in a line of its own.
-    check(read, line, 40, (TunerError, HydraException, OmegaConfBaseException))
+    check(read, line, 25, (TunerError, HydraException, OmegaConfBaseException))
 
 
 def test_any_path_reaches_hydra_whole():

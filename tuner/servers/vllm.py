@@ -26,9 +26,10 @@ from tuner.servers.common import (
 from tuner.servers.formats import ServerFormat
 
 _PACKAGE = "model_executor.layers.fused_moe"
-_ACTIVATIONS = {
+VLLM_ACTIVATIONS = {
     "swiglu": "SILU",
     "geglu": "GELU",
+    "geglu_tanh": "GELU_TANH",
     "relu2": "RELU2_NO_MUL",
     "swiglu_clamped": "SWIGLUOAI",
 }
@@ -64,7 +65,9 @@ class VllmExperts(ServerExperts):
         experts = torch.arange(total_experts, dtype=torch.int32, device=device)
         with entry_points(VLLM):
             self._options = {
-                "activation": getattr(self.vllm.package.MoEActivation, _ACTIVATIONS[activation]),
+                "activation": getattr(
+                    self.vllm.package.MoEActivation, VLLM_ACTIVATIONS[activation]
+                ),
                 "global_num_experts": total_experts,
                 "expert_map": experts.where(experts < local, -1) if local < total_experts else None,
                 "quant_config": self._quant_config(),

@@ -68,6 +68,6 @@ def _expected(batch: Batch) -> tuple[int, Tensor, int, tuple[Tensor, ...]]:
     alone = experts._replace(
         gate_up=experts.gate_up.by_expert()[expert], down=experts.down.by_expert()[expert]
     )
-    weights = reference.backward(grad_out, x, Routing(ids - expert, topk_weights), alone)
-    assert weights.gate_up is not None and weights.down is not None
-    return index, rows, expert, (grad_x, weights.gate_up[0], weights.down[0])
+    routing = Routing(ids - expert, topk_weights)
+    weights = reference.backward(grad_out, x, routing, alone, ("gate_up", "down"))
+    return index, rows, expert, (grad_x, weights["gate_up"][0], weights["down"][0])

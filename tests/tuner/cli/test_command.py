@@ -80,6 +80,8 @@ def test_every_gpu_and_format_makes_a_job():
         ),
         ("model=glm45 dtype=bf12 target=sglang", "no bf12 path"),
         ("model=glm45 dtype=mxfp8 target=vllm", "no mxfp8 path"),
+        ("model=glm45 =1", "lacks a name"),
+        ("model=glm45 hydra/launcher=null", "names no choice"),
     ],
 )
 def test_a_bad_override_gets_one_line(command, words, message):

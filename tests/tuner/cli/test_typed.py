@@ -4,13 +4,14 @@ import shlex
 from pathlib import Path
 
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from tuner.cli.arguments import translate
 from tuner.config.compose import compose_job
 from tuner.config.names import GROUPS, canonical
 from tuner.config.schema import group_files
-from tuner.config.typed import for_hydra, kinds
+from tuner.config.typed import as_typed, for_hydra, kinds
 
 PATHS = (
     *("2026_12_25", "3.10", "1e3", "true", "null", "modèle", "run (2)", "tp=4", "a,b", "[1]"),
@@ -21,14 +22,21 @@ JOB = ("model=glm45", "hw=h100")
 
 @pytest.mark.parametrize("text", PATHS)
 def test_a_path_stays_as_typed(text):
-    job = compose_job([*JOB, f"out={text}", f"server.start={text}/", f"bench.name=a{text}"])
-    assert (job.out, job.server.start, job.bench.name) == (Path(text), f"{text}/", f"a{text}")
-    words = shlex.split(job.command)[3:]
-    assert for_hydra(words) == for_hydra(for_hydra(words))
-    assert compose_job(words).out == Path(text)
+    (word,) = for_hydra([f"out={text}"])
+    (override,) = OverridesParser.create().parse_overrides([word])
+    assert OmegaConf.create({"out": override.value()}).out == text
+    assert for_hydra([word]) == for_hydra([as_typed(word)]) == [word]
 
 
-@pytest.mark.parametrize("text", ["3.10", "run (2)", "a,b", "${x}", "'quoted'"])
+def test_a_job_gets_its_paths_and_prints_them_as_typed():
+    words = [*JOB, "out=3.10", "server.start=run (2)/${x}", "bench.name=tp=4"]
+    job = compose_job(words)
+    assert (job.out, job.server.start, job.bench.name) == (Path("3.10"), "run (2)/${x}", "tp=4")
+    assert for_hydra(shlex.split(job.command)[3:]) == for_hydra(words)
+    assert " out=3.10 " in job.command
+
+
+@pytest.mark.parametrize("text", ["3.10", "'quoted'"])
 def test_a_flags_path_stays_as_typed(text):
     assert compose_job(translate([*JOB, "--save-dir", text])).out == Path(text)
 

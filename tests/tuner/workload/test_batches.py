@@ -7,6 +7,7 @@ import torch
 
 from moe import reference
 from moe.formats.registry import FORMATS
+from moe.inputs import Gradients
 from moe.tiles.gpu import INTERPRETER
 from tests.tuner.fakes import LAYER, ScriptedClock
 from tuner.config.job import split_shape
@@ -77,7 +78,8 @@ def test_the_checks_tell_right_from_wrong():
         return reference.forward(*batch.calls[index][:3])
 
     def backward(index):
-        return reference.backward(batch.calls[0].x.flip(1), *batch.calls[index][:3])
+        grad_out, call = batch.calls[0].x.flip(1), batch.calls[index][:3]
+        return Gradients(**reference.backward(grad_out, *call, Gradients._fields))
 
     assert batch.error(forward) < batch.tolerance < batch.error(lambda i: forward(i + 1))
     assert backward_error(batch, backward) < batch.tolerance
