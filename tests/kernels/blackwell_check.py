@@ -10,7 +10,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from functools import cache
 from itertools import product
 
@@ -20,19 +19,13 @@ from moe.formats.registry import FORMATS
 from moe.runtime.compile import compile_only
 from moe.runtime.launch import diverted
 from moe.tiles.candidates import candidates
-from moe.tiles.gpu import Gpu
 from moe.tiles.ranking import default_tiles
 from moe.tiles.shape import FORWARD, PASSES
 from moe.tiles.tile import Tile
 from tests.support.cases import make_case
-from tests.support.tiles import GPUS
+from tests.support.tiles import preset_gpu
 
-BLACKWELLS = {
-    "sm_100": GPUS["sm_100"],
-    "sm_103": replace(GPUS["sm_100"], name="B300", arch="sm_103"),
-    "sm_120": Gpu("RTX PRO 6000", "sm_120", 188, 101376, 2**27, 1.792, 468.0),
-    "sm_121": Gpu("GB10", "sm_121", 48, 101376, 24 * 2**20, 0.273, 120.0),
-}
+BLACKWELLS = {gpu.arch: gpu for gpu in map(preset_gpu, ("b200", "b300", "rtx_pro_6000", "gb10"))}
 GEMMS = (*FORWARD, "grad_hidden", "grad_input")  # in the order of their launches
 
 
