@@ -42,7 +42,7 @@ def gain_over_baseline(results: Results, over: str = "moe") -> Value:
 
     def value(row: Row) -> float | None:
         other = find(row)
-        return _ratio(other and reading(other, unit, over), reading(row, unit, "moe"))
+        return _ratio(reading(other, unit, over), reading(row, unit, "moe")) if other else None
 
     return value
 

@@ -69,7 +69,8 @@ def module(name: str) -> Any:
 @contextmanager
 def compiling_together() -> Iterator[None]:
     """Calls made within only name their GEMM kernels, which are then compiled on all cores."""
-    _listings.append(kernels := [])
+    kernels: list[Kernel] = []
+    _listings.append(kernels)
     try:
         yield
     finally:
