@@ -13,7 +13,9 @@ ALPHA, BETA = tl.constexpr(1.0), tl.constexpr(0.0)
 LIMIT, LINEAR_BETA = tl.constexpr(math.inf), tl.constexpr(math.inf)
 INNER: Any = None
 GATED, DTYPE = tl.constexpr(True), tl.constexpr(tl.float32)
-_NONE, _LOG2_E = tl.constexpr(math.inf), tl.constexpr(1.4426950408889634)
+
+# The jitted helpers read no global constant: Triton 3.6 would put it into a caller's cache key only
+# if the helper had been hashed before, and keys would differ between processes.
 
 
 @triton.jit
@@ -23,21 +25,27 @@ def _at_least(x: tl.tensor, bound: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _at_most(x: tl.tensor, bound: tl.constexpr) -> tl.tensor:
-    if bound < _NONE:
+    if bound < float("inf"):
         x = tl.minimum(x, bound, propagate_nan=tl.PropagateNan.ALL)
     return x
 
 
 @triton.jit
 def _within(x: tl.tensor, bound: tl.constexpr) -> tl.tensor:
-    if bound < _NONE:
+    if bound < float("inf"):
         x = _at_least(_at_most(x, bound), -bound)
     return x
 
 
 @triton.jit
+def _falling(x: tl.tensor, rate: tl.constexpr) -> tl.tensor:
+    """exp(-rate * x)"""
+    return tl.exp2(x * (rate * -1.4426950408889634))
+
+
+@triton.jit
 def _sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp2(x * -_LOG2_E))
+    return 1.0 / (1.0 + _falling(x, 1.0))
 
 
 @triton.jit
@@ -64,7 +72,7 @@ def _gelu_tanh(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _decay(x: tl.tensor, cap: tl.constexpr) -> tl.tensor:
     """d, for which tanh(x / cap) = (1 - d) / (1 + d). It is bounded, to keep products finite."""
-    return tl.exp2(_at_most(x * (-2.0 * _LOG2_E / cap), 26.0))
+    return _at_most(_falling(x, 2.0 / cap), 2.0**26)
 
 
 # Each of these gives the value, and its derivatives by gate and by up. One that is not gated
@@ -87,11 +95,11 @@ def swiglu_step(gate: tl.tensor, up: tl.tensor) -> tuple[tl.tensor, ...]:
 def situ(gate: tl.tensor, up: tl.tensor) -> tuple[tl.tensor, ...]:
     """The value takes one division: special functions are what an epilogue waits for."""
     decay = _decay(gate, BETA)
-    falling = decay * decay if BETA == 4 else tl.exp2(gate * -_LOG2_E)
+    falling = decay * decay if BETA == 4 else _falling(gate, 1.0)
     share, tanh = 1.0 / (1.0 + falling), (1.0 - decay) / (1.0 + decay)
     slope = share * (1.0 - tanh * tanh + tanh * BETA * (1.0 - share))
     above, below = (1.0 - decay) * BETA, (1.0 + decay) * (1.0 + falling)
-    if LINEAR_BETA < _NONE:
+    if LINEAR_BETA < float("inf"):
         other = _decay(up, LINEAR_BETA)
         value = above * LINEAR_BETA * (1.0 - other) / (below * (1.0 + other))
         bent = (1.0 - other) / (1.0 + other)

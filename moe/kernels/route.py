@@ -14,7 +14,6 @@ from moe.tiles.gpu import Gpu
 
 _BARRED = tl.constexpr(-(2**31) + 1)  # a key below that of -inf
 _EXPERTS_PER_WARP = 512
-_SOFTMAX, _SIGMOID = tl.constexpr(0), tl.constexpr(1)
 
 
 class _Constants(NamedTuple):
@@ -83,10 +82,10 @@ def _scores(logits, rule: _Constants) -> tuple[tl.tensor, ...]:
     allowed = (group < rule.groups) & (member < rule.members)
     row = logits + tl.program_id(0).to(tl.int64) * (rule.groups * rule.members)
     values = tl.load(row + experts, allowed, float("-inf")).to(tl.float32)
-    if rule.scoring == _SOFTMAX:
+    if rule.scoring == "softmax":
         scores = tl.exp(values - tl.max(values, 0))
         scores /= tl.sum(scores, 0)
-    elif rule.scoring == _SIGMOID:
+    elif rule.scoring == "sigmoid":
         scores = tl.sigmoid(values)
     else:
         scores = tl.sqrt(_softplus(values))
@@ -163,9 +162,9 @@ def _gradient_kernel(
         total = _total(scores, picks)
         shares = tl.where(picks > 0, scores * picks / total, 0.0)
         by_logarithm = (by_logarithm - shares * tl.sum(by_logarithm, 0)) / total
-    if rule.scoring == _SOFTMAX:
+    if rule.scoring == "softmax":
         by_logit = by_logarithm - scores * tl.sum(by_logarithm, 0)
-    elif rule.scoring == _SIGMOID:
+    elif rule.scoring == "sigmoid":
         by_logit = by_logarithm * (1.0 - scores)
     else:
         by_logit = by_logarithm * (0.5 * tl.sigmoid(values) / _softplus(values))
@@ -203,9 +202,7 @@ def _launch(kernel: Any, rule: Rule, gpu: Gpu, logits: Tensor, *args: Tensor | N
     """One program a token."""
     tokens, members = len(logits), logits.shape[1] // rule.num_groups
     padded = power_of_two(rule.num_groups), power_of_two(members)
-    scoring = {"softmax": _SOFTMAX.value, "sigmoid": _SIGMOID.value, "sqrtsoftplus": 2}
-    fields = *rule._replace(scoring=scoring[rule.scoring]), members, *padded
     # Within one warp, no reduction needs shared memory or a barrier.
     warps = min(max(padded[0] * padded[1] // _EXPERTS_PER_WARP, 1), 8)
-    fixed = _Constants(*map(tl.constexpr, fields))
+    fixed = _Constants(*map(tl.constexpr, (*rule, members, *padded)))
     launch(kernel, (tokens,), gpu, logits, *args, fixed, num_warps=warps)

@@ -2,6 +2,7 @@
 
 import logging
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +24,13 @@ def gradient_needs_twin(grad: Tensor) -> bool:
         or needs_twin()
         or is_mapping()
         or _functorch.is_legacy_batchedtensor(grad)
+    )
+
+
+def needs_gradient(*tensors: Any) -> bool:
+    """Of these tensors or Nones. Under vmap a tensor hides whether it needs one."""
+    return torch.is_grad_enabled() and (
+        any(t is not None and t.requires_grad for t in tensors) or is_mapping()
     )
 
 

@@ -15,7 +15,13 @@ from moe import reference
 from moe.inputs import DIFFERENTIABLE, Experts, FlatExperts, Routing
 from moe.kernels.passes import empty_saved
 from moe.ops import dispatch, flops
-from moe.ops.derivatives import gradient_needs_twin, is_mapping, needs_twin, report_twin
+from moe.ops.derivatives import (
+    gradient_needs_twin,
+    is_mapping,
+    needs_gradient,
+    needs_twin,
+    report_twin,
+)
 from moe.ops.library import define, dense, is_dense, runs_kernels, schema_of
 
 _ARGUMENTS = f"Tensor x, Tensor ids, Tensor gates, {schema_of(FlatExperts)}"
@@ -27,12 +33,9 @@ _PLACES = [_NAMES.index(name) for name in DIFFERENTIABLE]
 def run_experts(x: Tensor, routing: Routing, experts: Experts, out: Tensor | None = None) -> Tensor:
     """[T, H] -> [T, H], for checked inputs. Nothing is saved unless a gradient may be asked for."""
     args = x, *routing, *experts.flatten()
-    training = torch.is_grad_enabled() and any(
-        args[place] is not None and args[place].requires_grad  # type: ignore[union-attr]
-        for place in _PLACES
-    )
+    training = needs_gradient(*[args[place] for place in _PLACES])
     if out is not None:
-        if training or needs_twin() or (out.requires_grad and torch.is_grad_enabled()):
+        if training or needs_twin() or needs_gradient(out):
             raise ValueError(
                 "out= is for inference, and a gradient is needed here: leave it out, or call "
                 "under torch.no_grad()"

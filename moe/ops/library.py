@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from moe.ops.derivatives import needs_gradient
 from moe.runtime.launch import INTERPRETED
 
 _LIBRARY = torch.library.Library("moe", "FRAGMENT")
@@ -73,8 +74,7 @@ def define_pair(
     saving = define(f"{name}_saving({signature}", real, fake, flops, gradient)
 
     def call(first: Tensor, second: Tensor | None, *rest: Any) -> Any:
-        needed = first.requires_grad or (second is not None and second.requires_grad)
-        return (saving if needed and torch.is_grad_enabled() else plain)(first, second, *rest)
+        return (saving if needs_gradient(first, second) else plain)(first, second, *rest)
 
     return call
 

@@ -10,10 +10,7 @@ from moe.kernels import route as kernel
 from moe.ops.derivatives import gradient_needs_twin, needs_twin
 from moe.ops.dispatch import run_by_token
 from moe.ops.library import define, define_pair, dense, runs_kernels
-from moe.ops.linear import wide_logits
 from moe.reference import plain_route, pull_back
-
-__all__ = ["route", "wide_logits"]
 
 _RULE = "int top_k, str scoring, bool renormalize, float scale, int num_groups, int top_groups"
 

@@ -9,6 +9,7 @@ import torch
 from moe.reference import relative_error
 from tests.support.cases import HERE, ROUTINGS, TOLERANCES, check_output, make_case
 from tests.support.fences import fenced
+from tests.support.schemes import FP8_SCHEMES, scheme_case
 from tests.support.tiles import sorting
 
 
@@ -51,6 +52,13 @@ def test_a_rank_may_get_far_more_than_its_share(device):
     case = make_case(device, 150)
     tiles = sorting(case.shape, 150, HERE)
     check_output(replace(case, total_experts=256), lambda case: case.run_tiles(tiles))
+
+
+@pytest.mark.parametrize("scheme", FP8_SCHEMES)
+def test_quantising_keeps_a_nan(device, scheme):
+    case = scheme_case(device, scheme, 3, 128, 128)
+    case.x[1, 3] = math.nan
+    assert case.run(batch_invariant=True).isnan().all(1).tolist() == [False, True, False]
 
 
 def test_a_nan_token_spoils_only_its_own_row(device):

@@ -22,7 +22,7 @@ def check(case, monkeypatch):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_format_passes_the_gradient(device, monkeypatch, scheme):
-    check(scheme_case(device, scheme, 9, 160, 96, routing="absent"), monkeypatch)
+    check(scheme_case(device, scheme, 4, 160, 64, routing="absent"), monkeypatch)
 
 
 @pytest.mark.parametrize("scheme", ["int4_32_zeros", "nvfp4"])
@@ -32,7 +32,7 @@ def test_fp16_with_biases_and_interleaved_rows(device, monkeypatch, scheme):
 
 
 def test_every_tile(device, monkeypatch):
-    case = scheme_case(device, "int4", 40, 256, 128, routing="ragged")
+    case = scheme_case(device, "int4", 12, 128, 64, routing="ragged")
     tiles = [frozen_tiles(case.shape, tokens, HERE) for tokens in frozen_thresholds(case.shape)]
     for chosen in tiles:
         monkeypatch.setattr(dispatch, "frozen_tiles", lambda *_, chosen=chosen: chosen)

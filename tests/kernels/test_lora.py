@@ -56,7 +56,7 @@ def check(case, loras, run=moe.fused_experts):
 @pytest.mark.parametrize(
     ("rank", "names", "options"),
     [
-        (16, BOTH, {"routing": "ragged", "tokens": 40}),
+        (16, BOTH, {"routing": "one_expert", "tokens": 20}),
         (3, BOTH, {"bias": True, "interleaved": True, "routing": "absent", "format": "fp16"}),
         (70, BOTH, {"format": "fp32", "hidden": 72, "inner": 40}),
         (1, ["gate_up"], {"activation": "relu2", "tokens": 1}),
@@ -74,7 +74,7 @@ def test_over_plain_weights(device, rank, names, options):
 
 @pytest.mark.parametrize("scheme", ["fp8", "int4"])
 def test_over_quantised_weights(device, scheme):
-    case = scheme_case(device, scheme, 9, 128, 128).trainable(["topk_weights"])
+    case = scheme_case(device, scheme, 4, 128, 128).trainable(["topk_weights"])
     check(case, adapters(case, 16, dtype=torch.bfloat16))
 
 

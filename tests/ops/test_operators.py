@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -36,12 +37,40 @@ def test_every_operator_passes_opcheck(device):
     case = make_case(device)
     with Calls() as recorded:
         case.run()
+        case.run(out=torch.empty_like(case.x))
         case.trainable().gradients(Case.run, case.x)
-    assert len({operator for operator, _ in recorded.calls}) == len(recorded.calls) == 3
+    assert len({operator for operator, _ in recorded.calls}) == len(recorded.calls) == 4
     for operator, args in recorded.calls:
         if operator is torch.ops.moe.experts_backward.default:  # It has no derivative of its own.
             args = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
         assert set(torch.library.opcheck(operator, tuple(args)).values()) == {"SUCCESS"}
+
+
+def test_the_first_releases_operator_calls_still_work(plain):
+    case, absent = make_case("cpu").trainable(["x"]), [None] * 4
+    weights = case.gate_up, *absent, case.down, *absent
+    args = case.x, *case.routing, *weights, "bf16", "swiglu", 4, False
+    out, saved = torch.ops.moe.experts_saving(*args)
+    (expected,) = torch.autograd.grad(case.run(), case.x, out)
+    assert torch.equal(torch.autograd.grad(out, case.x, out)[0], expected)
+    with torch.no_grad():
+        assert torch.equal(torch.ops.moe.experts(*args), out)
+        (found,) = torch.ops.moe.experts_backward(out, saved, [True] + [False] * 5, *args)
+    assert torch.equal(found, expected)
+
+
+def test_the_profiler_sees_the_operator(device):
+    case = make_case(device, 1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        case.run()
+    assert "moe::experts" in {event.name for event in profile.events()}
+
+
+def test_threads_get_their_own_results(device):
+    cases = [make_case(device, 3) for _ in range(4)]
+    with ThreadPoolExecutor(2) as pool:
+        outputs = list(pool.map(Case.run, cases))
+    assert all(torch.equal(out, case.run()) for out, case in zip(outputs, cases, strict=True))
 
 
 def test_meta_tensors_give_the_shape():

@@ -1,11 +1,13 @@
+import math
 import random
 
 import pytest
 import torch
 
 from moe.inputs import Rule
-from moe.ops.route import route, wide_logits
-from moe.reference import plain_route, relative_error
+from moe.ops.linear import wide_logits
+from moe.ops.route import route
+from moe.reference import SCORINGS, plain_route, relative_error
 from tests.support.oracle import pick
 
 DEEPSEEK = Rule(8, "sigmoid", True, 2.5, 8, 4)
@@ -53,17 +55,37 @@ def test_broken_logits_still_give_distinct_experts(function, biased, rule, devic
     assert weights[3].isfinite().all()
 
 
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize("renormalize", [False, True])
-def test_the_gradient_is_that_of_the_twin(scoring, renormalize, device, plain):
-    logits = torch.randn(5, 256, device=device, requires_grad=True)
-    bias, grad = torch.randn(256, device=device), torch.randn(5, 8, device=device)
+def test_the_gradient_is_that_of_the_twin(scoring, renormalize, device):
+    logits = torch.randn(2, 40, device=device, requires_grad=True)
+    bias, grad = torch.randn(40, device=device), torch.randn(2, 8, device=device)
     rule = DEEPSEEK._replace(scoring=scoring, renormalize=renormalize)
-    (actual,), (expected,) = (
-        torch.autograd.grad(function(logits, bias, rule)[1], logits, grad)
-        for function in (route, plain_route)
-    )
-    assert relative_error(actual, expected) < 1e-5
+    given = torch.tensor([[3, 3, -1, 39, 40, 0, 7, 2**32], [-1] * 8], device=device)
+    for ids in (None, given):
+        actual, expected = (f(logits, bias, rule, ids)[1] for f in (route, plain_route))
+        assert relative_error(actual, expected) < 1e-5
+        slopes = (torch.autograd.grad(weights, logits, grad)[0] for weights in (actual, expected))
+        assert relative_error(*slopes) < 1e-5
+    assert torch.equal(actual != 0, (given >= 0) & (given < 40))
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_the_routers_own_picks_replay_to_the_same_bits(scoring, device):
+    logits, rule = torch.randn(5, 40, device=device), DEEPSEEK._replace(scoring=scoring)
+    ids, weights = route(logits, None, rule)
+    assert torch.equal(route(logits, None, rule, ids.flip(1).long())[1], weights.flip(1))
+
+
+@pytest.mark.parametrize("function", [route, plain_route])
+def test_sqrtsoftplus_is_exact_far_out_and_has_a_finite_slope(function, device):
+    values = [-200, -40, -15, -3, 0, 5, 30, 1e4]
+    logits = torch.tensor([values], device=device, requires_grad=True)
+    ids, weights = function(logits, None, Rule(8, "sqrtsoftplus", False))
+    assert ids.tolist() == [list(range(7, -1, -1))]
+    expected = [math.sqrt(max(x, 0) + math.log1p(math.exp(-abs(x)))) for x in values[:0:-1]]
+    assert weights[0, :7].tolist() == pytest.approx(expected, rel=1e-5)
+    assert torch.autograd.grad(weights.sum(), logits)[0].isfinite().all()
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 33])

@@ -6,11 +6,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from moe.kernels import passes
+from moe.kernels.overlap import await_inputs
+from moe.kernels.sort import sort_by_expert
 from moe.ops import dispatch, replay
 from moe.runtime import recording
-from tests.support.cases import HERE, make_case
+from moe.runtime.launch import launch
+from tests.support.cases import HERE, ON_GPU, check_training, make_case
+from tests.support.fences import fenced
 from tests.support.tiles import covering, label, shape_of
 
 SIZES = {"hidden": 256, "inner": 128, "experts": 4, "top_k": 2}
@@ -30,23 +36,69 @@ def wide(tile):
     ("format", "tiles"),
     [
         (format, tiles)
-        for format in ("bf16", "fp8")
-        for tiles in covering(
-            shape_of(**SIZES, format=format), TOKENS, HERE, "forward", kind_and_loads
-        )
+        for format in ("bf16", "fp8", "int4")[: 2 + ON_GPU]
+        for tiles in covering(shape_of(**SIZES, format=format), 6, HERE, "forward", kind_and_loads)
     ],
     ids=label,
 )
-def test_other_tensors_replay_one_tape_to_the_same_bits(device, monkeypatch, format, tiles):
+def test_a_tape_replays_on_fewer_tokens_to_the_same_bits(device, monkeypatch, format, tiles):
     tiles = {name: wide(tile) for name, tile in tiles.items()}
     monkeypatch.setattr(dispatch, "tiles_for", lambda *_: tiles)
     replay._tape.cache_clear()
-    for skipped in (0, 8):  # The second call's tokens start inside their storage.
-        case = make_case(device, TOKENS, **SIZES, format=format, bias=True, routing="absent")
-        case = replace(case, x=torch.cat([case.x.new_ones(skipped, 256), case.x])[skipped:])
-        out = case.run()
-        assert out.any() and torch.equal(out, case.run_tiles(tiles))
-    assert replay._tape.cache_info()[:2] == (1, 1)
+    case = make_case(device, 5, **SIZES, format=format, bias=True, routing="absent")
+    with fenced() as fences:  # The copies start inside their storage.
+        out = replace(case, x=fences.copy(case.x), ids=fences.copy(case.ids)).run()
+    assert out.any() and torch.equal(out, case.run_tiles(tiles))
+    assert replay._tape.cache_info().currsize == 1  # the one for 6 tokens
+
+
+def test_a_new_count_records_nothing_in_training(device, monkeypatch):
+    check_training(make_case(device, 6, bias=True).trainable())
+    monkeypatch.setattr(replay, "Tape", None)
+    check_training(make_case(device, 5, bias=True, routing="ragged").trainable())
+
+
+def test_the_sort_of_many_pairs_keeps_to_fewer_than_it_recorded(device):
+    def positions(ids):
+        plan = sort_by_expert(ids, 3, 16, 64, HERE)
+        out = ids.new_empty(ids.shape)
+        launch(copy, (1,), HERE, plan.position, out, ids.numel())
+        return out
+
+    ids = torch.randint(3, (259, 8), device=device, dtype=torch.int32)
+    with fenced():
+        found = replay.replay(positions, [ids], [], 384)
+    assert torch.equal(found.flatten().long(), ids.flatten().argsort(stable=True).argsort())
+
+
+@triton.jit(do_not_specialize=["count"])
+def copy(source, out, count, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
+    lanes = tl.arange(0, 4096)
+    tl.store(out + lanes, tl.load(source + lanes, lanes < count), lanes < count)
+
+
+@triton.jit
+def fill(out, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
+    tl.store(out + tl.program_id(0), tl.num_programs(0))
+
+
+def test_a_result_that_is_no_multiple_of_the_count_gets_its_own_tape(device):
+    def one_more(x):
+        out = x.new_empty(len(x) + 1)
+        launch(fill, (len(out),), HERE, out)
+        return out
+
+    for tokens in (5, 6):
+        out = replay.replay(one_more, [torch.ones(tokens, 4, device=device)], [], 6)
+        assert out.tolist() == [tokens + 1] * (tokens + 1)
+
+
+def test_ranges_are_two_an_octave():
+    tops = [replay.top_of_range(tokens) for tokens in range(1, 100)]
+    assert sorted(set(tops)) == [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128]
+    assert all(tokens <= top < 1.5 * tokens for tokens, top in enumerate(tops, 1))
 
 
 def test_a_replay_saves_the_same_pre_activation(device, monkeypatch):
