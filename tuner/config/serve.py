@@ -13,6 +13,14 @@ ENGINES = ("transformers", "vllm")
 BACKENDS = ("default", "triton", "moe", "moe_bf12")
 CONTENDERS = ("default", "untuned", "tuned")
 COMPILE_MODES = ("graphs", "inductor", "none")
+_RANGES = {  # as docs/limits.md states them
+    "concurrency": (1, 2**16),
+    "layers": (1, 2**16),
+    "input_len": (2, 2**24),
+    "output_len": (2, 2**24),
+    "rounds": (1, 1024),
+    "waves": (1, 1024),
+}
 _ONLY_FOR = {
     "transformers": ("contenders", "compile"),
     "vllm": ("backends", "waves", "vllm_args", "side_by_side", "start_timeout_s"),
@@ -63,10 +71,12 @@ class ServeOptions:
             raise TunerError(
                 f"serve.concurrency={self.concurrency}: give counts of 1 or more, as in [1,16,64]"
             )
-        lower_bounds = {"layers": 1, "input_len": 2, "output_len": 2, "rounds": 1, "waves": 1}
-        for name, least in lower_bounds.items():
-            if (value := getattr(self, name)) is not None and value < least:
-                raise TunerError(f"serve.{name}={value}: use {least} or more")
+        for name, (least, most) in _RANGES.items():
+            for value in as_list(getattr(self, name)):
+                if value is not None and value < least:
+                    raise TunerError(f"serve.{name}={value}: use {least} or more")
+                if value is not None and value > most:
+                    raise TunerError(f"serve.{name}={value} is above the limit of {most}: use less")
         if self.compile not in (None, *COMPILE_MODES):
             raise TunerError(f"serve.compile={self.compile}: use one of {', '.join(COMPILE_MODES)}")
         if not self.contenders or not set(self.contenders) <= set(CONTENDERS):

@@ -1,6 +1,5 @@
 """The transformers model that a job stands for."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from moe.formats.registry import get_format
 from moe.hf.source import load_config
+from moe.tables.files import user_path
 from tuner.config.job import Job
 from tuner.errors import TunerError, one_line
 from tuner.serve.architectures import ARCHITECTURES
@@ -28,7 +28,7 @@ def weights_of(job: Job) -> str | None:
     """The checkpoint to run, if any. A hub id as `hf_model` gives only its config."""
     if job.serve.weights or not job.hf_model:
         return job.serve.weights
-    return job.hf_model if any(Path(job.hf_model).expanduser().glob("*.safetensors")) else None
+    return job.hf_model if any(user_path(job.hf_model).glob("*.safetensors")) else None
 
 
 def build_model(job: Job, device: torch.device) -> Any:
@@ -133,7 +133,7 @@ def _check(empty: Any, job: Job, device: torch.device) -> None:
 def _load(weights: str, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     try:
         return AutoModelForCausalLM.from_pretrained(
-            Path(weights).expanduser().as_posix(),
+            user_path(weights).as_posix(),
             config=config,
             dtype=dtype,
             device_map=device,

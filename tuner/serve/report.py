@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tuner.output import format_versions, markdown_table
+from tuner.output import code_span, format_versions, markdown_table, plain_text
 
 Figures = Mapping[str, Any]  # one contender's at one concurrency, as in the JSON file
 
@@ -30,17 +30,22 @@ def document(record: Mapping[str, Any]) -> str:
 
 def heading(record: Mapping[str, Any]) -> str:
     versions = format_versions(record["versions"])
-    weights = f"the weights of {record['weights']}" if record["weights"] else "random weights"
+    weights = describe_weights(record)
     lines = [
-        f"# Serving {record['model']} on {record['device']}",
+        f"# Serving {plain_text(record['model'])} on {record['device']}",
         "",
-        f"- Command: `{record['command']}`",
+        f"- Command: {code_span(record['command'])}",
         f"- {record['layers']} layers in {record['dtype']} with {weights}; {versions}",
         f"- {record['input_len']} tokens in and {record['output_len']} out, {record['rounds']} "
         f"timed batches; every contender decodes {_DECODING[record['compile']]}",
         *(f"- {note}" for note in record["notes"]),
     ]
     return "\n".join(lines)
+
+
+def describe_weights(record: Mapping[str, Any]) -> str:
+    source = record["weights"]
+    return f"the weights of {plain_text(source)}" if source else "random weights"
 
 
 def table(results: list[Figures], concurrency: int) -> str:

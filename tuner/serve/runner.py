@@ -11,7 +11,7 @@ from torch import Tensor
 from moe.integrations.transformers import plugin
 from moe.tables.lookup import table_paths, tables_from
 from tuner.config.job import Job
-from tuner.config.schema import CONTENDERS
+from tuner.config.serve import CONTENDERS
 from tuner.errors import TunerError
 from tuner.output import base_versions
 from tuner.serve import report

@@ -127,7 +127,7 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
     ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         return (0,), (0,), (M, K)  # vLLM's profiling run sees what the pass allocates.
 
-    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         """Nothing is kept: in a reload these parameters are temporary."""
         config = self.moe_config
         arguments = self._arguments(layer.w13_weight, layer.w2_weight, config.activation)
@@ -215,8 +215,9 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
         count = warmup_experts(
             x, topk_ids=ids, topk_weights=ids.float(), max_tokens=max_tokens, **arguments
         )
-        for dtype in () if expert_map is None else (torch.int32, torch.int64):
-            local_ids(expert_map.new_zeros(1, 1, dtype=dtype), expert_map)
+        if expert_map is not None:
+            for dtype in (torch.int32, torch.int64):
+                local_ids(expert_map.new_zeros(1, 1, dtype=dtype), expert_map)
         tables = ", ".join(map(str, table_paths(shape, Gpu.of(device)))) or "the cost model"
         _log.info("moe compiled %d %s kernels, with tiles from %s", count, shape.format, tables)
         _warmed.add(key)

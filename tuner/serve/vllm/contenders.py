@@ -1,5 +1,6 @@
 """Each back end's commands, and which servers share the GPUs."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -71,12 +72,16 @@ class Contender:
         return ["bench", "serve", *words, "--ignore-eos", *trusting]
 
     def variables(self) -> dict[str, str]:
-        """Where its tuned tiles are, if the tuner has written any under `out`."""
-        ours = self.backend not in ("default", "triton")
-        folder = self.job.out / "tuned" / ("moe" if ours else "vllm")
-        if self.backend == "default" or not any(folder.glob("E=*.json")):
+        """Where its tuned tiles are. Files for this layer under `out` come before the user's."""
+        if self.backend == "default":
             return {}
-        return {FOLDER_VARIABLE if ours else VllmTarget.variable: str(folder.resolve())}
+        ours, shape = self.backend != "triton", self.job.shape
+        name = FOLDER_VARIABLE if ours else VllmTarget.variable
+        folder, users = self.job.out / "tuned" / ("moe" if ours else "vllm"), os.environ.get(name)
+        size = shape.intermediate_size if users else "*"  # vLLM pads some.
+        if any(folder.glob(f"E={shape.num_experts},N={size},*.json")):
+            return {name: str(folder.resolve())}
+        return {name: users} if users else {}
 
 
 def backends_of(job: Job) -> list[str]:

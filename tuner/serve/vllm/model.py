@@ -10,6 +10,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedTokeniz
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from moe.hf.source import load_config
+from moe.tables.files import user_path
 from tuner.config.job import Job
 from tuner.errors import TunerError
 from tuner.serve.model import make_config, weights_of
@@ -89,7 +90,7 @@ def _real_model(job: Job, weights: str) -> Model:
             f"dtype={job.format}, but {weights} is {'' if quantized else 'not '}quantised: pass "
             f"its own format, {remedy}"
         )
-    source = str(path) if (path := Path(weights).expanduser()).exists() else weights
+    source = str(path) if (path := user_path(weights)).exists() else weights
     layers = fields.get("text_config", fields).get("num_hidden_layers")
     sizes = _sizes(job, make_config(job)) if fields.get("model_type") in CONFIG_MAPPING else ()
     return Model(source, False, layers, layers, *sizes)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.output import code_block, code_span, figure, format_versions, markdown_table, plain_text
+from tuner.serve.report import describe_weights
 
 Record = Mapping[str, Any]
 Result = Mapping[str, Any]  # one back end's part of it
@@ -43,8 +44,10 @@ def document(record: Record, plot: str | None) -> str:
         )
         parts += [f"![Throughput and latencies]({plot})"] * bool(plot)
         parts += ["## Servers", _servers(results)]
-    if notes := [f"- {note}" for result in record["results"] for note in _notes(result)]:
-        parts.append("\n".join(notes))
+    notes = [note for result in record["results"] for note in _notes(result)]
+    if all(result["backend"] != "default" for result in record["results"]):
+        notes.append("vLLM's default back end was not run, and may be faster than `triton`")
+    parts.append("\n".join(f"- {note}" for note in notes))
     parts += ["## Commands", code_block(_commands(record), "sh")]
     return "\n\n".join(parts) + "\n"
 
@@ -93,14 +96,12 @@ def _median(result: Result, concurrency: int, key: str) -> float:
 def _heading(record: Record) -> str:
     layers, whole, ranks = record["layers"], record["all_layers"], record["tp"] * record["ep"]
     depth = "All layers" if layers == whole else f"**Cut to {layers} of {whole} layers**,"
-    weights = record["weights"]
-    weights = f"the weights of {plain_text(weights)}" if weights else "random weights"
     split = f", split over {ranks} GPUs by {'EP' if record['ep'] > 1 else 'TP'}" * (ranks > 1)
     lines = [
         f"# vLLM serving {plain_text(record['model'])} on {record['device']}",
         "",
         f"- Command: {code_span(record['command'])}",
-        f"- {depth} in {record['dtype']}, with {weights}{split}",
+        f"- {depth} in {record['dtype']}, with {describe_weights(record)}{split}",
         f"- {record['input_len']} tokens in and {record['output_len']} out; a round sends "
         f"{record['waves']} x the concurrency in requests",
         f"- {format_versions(record['versions'])}",

@@ -26,7 +26,7 @@ def row(text, title):
 
 def test_the_report_compares_every_back_end(make_job, stand_in, tmp_path, capsys):
     (tuned := tmp_path / "tuned" / "vllm").mkdir(parents=True)
-    (tuned / "E=4.json").write_text("{}")
+    (tuned / "E=128,N=768,device_name=interpreter.json").write_text("{}")
     job = make_job()
     assert serve.run(job).startswith("moe_bf12 132 tokens/s, 1.20x default, 1.50x triton at")
     results, path = saved(job)
@@ -98,6 +98,15 @@ def test_servers_that_run_alone_size_their_own_cache(make_job, stand_in):
     assert "memory" not in command
 
 
+def test_the_users_tables_count_unless_this_layer_was_tuned_here(make_job, stand_in, monkeypatch):
+    monkeypatch.setenv("MOE_TUNED_CONFIG_FOLDER", "/tables")
+    (ours,) = Comparison(job := make_job("serve.backends=moe")).contenders
+    (folder := job.out / "tuned" / "moe").mkdir(parents=True)
+    for size, expected in ((384, "/tables"), (768, str(folder))):
+        (folder / f"E=128,N={size},device_name=interpreter.json").touch()
+        assert ours.variables() == {"MOE_TUNED_CONFIG_FOLDER": expected}
+
+
 def test_real_weights_are_served_as_they_are(make_job, stand_in):
     folder = Comparison(make_job()).folder / "model"
     (folder / "model.safetensors").touch()
@@ -117,6 +126,7 @@ def test_real_weights_are_served_as_they_are(make_job, stand_in):
         ("dtype=int4", "leaves such experts to vLLM"),
         ("dtype=fp16 serve.backends=moe_bf12", "packs bf16 experts only"),
         ("serve.backends=cutlass", "choose from default, triton"),
+        ("serve.waves=5000", "above the limit of 1024"),
         ("serve.engine=sglang", "use transformers or vllm"),
         ("serve.compile=none", "is for serve.engine=transformers"),
         ("serve.engine=transformers serve.waves=3", "is for serve.engine=vllm"),
