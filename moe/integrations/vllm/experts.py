@@ -39,8 +39,11 @@ _warmed: set[tuple[Any, ...]] = set()  # A model's layers share their kernels.
 
 
 class MoeExperts(modular_kernel.FusedMoEExpertsModular):
-    OWN_METHODS = ("_arguments", "_weight", "_warm_up")  # The others must match vLLM's.
+    # The other methods must match vLLM's.
+    OWN_METHODS = ("_arguments", "_weight", "_current", "_warm_up")
     _bound: tuple[Tensor, Tensor, MoEActivation, dict[str, Any]] | None = None
+    _layer: Any = None
+    _names: dict[int, str]  # of the layer's parameters, by the identity that they had as it loaded
 
     @staticmethod
     def is_supported_config(
@@ -128,8 +131,9 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
         return (0,), (0,), (M, K)  # vLLM's profiling run sees what the pass allocates.
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """Nothing is kept: in a reload these parameters are temporary."""
-        config = self.moe_config
+        """No weight is kept: in a reload these parameters are temporary."""
+        config, self._layer = self.moe_config, layer
+        self._names = {id(it): name for name, it in layer.named_parameters(recurse=False)}
         arguments = self._arguments(layer.w13_weight, layer.w2_weight, config.activation)
         self._warm_up(arguments, config.experts_per_token, layer.expert_map)
 
@@ -180,13 +184,14 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
             "down": self._weight(w2, self.w2_scale, self.a2_scale),
             "activation": activations.translate(activation, self.activation_config),
             "interleaved": activation == activations.INTERLEAVED,
-            "gate_up_bias": self.w1_bias,
-            "down_bias": self.w2_bias,
+            "gate_up_bias": self._current(self.w1_bias),
+            "down_bias": self._current(self.w2_bias),
             "total_experts": max(self.moe_config.num_experts, len(w1)),
             "batch_invariant": bool(vllm.envs.VLLM_BATCH_INVARIANT),
         }
 
     def _weight(self, values: Tensor, scales: Tensor | None, input_scale: Tensor | None) -> Weight:
+        scales, input_scale = self._current(scales), self._current(input_scale)
         if scales is None:
             return values
         if values.dtype not in FP8_DTYPES:
@@ -196,6 +201,11 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
         format = "fp8_tensor" if self.w2_scale.numel() == len(values) else "fp8_channel"
         scales = scales.view(len(values), -1, 1)
         return QuantizedWeight(values, scales, format, input_scale=input_scale)
+
+    def _current(self, tensor: Tensor | None) -> Tensor | None:
+        """A reload makes the fp8 config from temporaries, and then restores the layer's own."""
+        name = None if self._layer is None else self._names.get(id(tensor))
+        return getattr(self._layer, name) if name else tensor
 
     def _warm_up(self, arguments: dict[str, Any], top_k: int, expert_map: Tensor | None) -> None:
         """Compile the kernels of every token count, before the KV cache takes the free memory."""

@@ -73,8 +73,14 @@ def test_a_packed_rank_reloads_its_own_experts_one_by_one_or_all_at_once():
 
 
 @pytest.mark.parametrize(("backend", "scheme"), KINDS)
-def test_the_balancer_moves_whole_experts(backend, scheme):
-    layer, (x, ids, weights) = start(Checkpoint(scheme), backend, scheme)[0], batch()
+def test_the_balancer_moves_whole_experts_also_after_a_reload(backend, scheme):
+    from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+
+    (layer,) = model = start(Checkpoint(scheme), backend, scheme)
+    start_reload(model)
+    Checkpoint(scheme).load(layer)
+    finish_reload(model, CONFIG, torch.get_default_device())
+    x, ids, weights = batch()
     before = run(layer, x, ids, weights)
     for rows in layer.get_expert_weights():
         rows.view(torch.uint8).copy_(rows.view(torch.uint8).flip(0))
