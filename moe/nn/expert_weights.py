@@ -62,7 +62,8 @@ class ExpertWeights(SplitModule):
         self.shapes = (self.count, self.parts * inner, hidden), (self.count, hidden, inner)
         self._format: str | None = None
         self._dtypes: dict[str, torch.dtype] = {}  # of the quantised weights' buffers
-        self._remember()
+        self._held: tuple[tuple[str, Tensor], ...] = ()  # the buffers that `_quantized` wraps
+        self._quantized: tuple[QuantizedWeight, ...] = ()
         for name, sizes in zip(WEIGHTS, self.shapes, strict=True):
             self.add_parameter(name, sizes, **factory)
             self.add_parameter(f"{name}_bias", sizes[:2] if bias else None, **factory)

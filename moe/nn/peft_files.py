@@ -43,7 +43,8 @@ def save_lora(
     adapted = {name: experts for name, experts in _experts(layers).items() if experts.lora_rank}
     if not adapted:
         raise ValueError("no layer has adapters: call add_lora() first")
-    tensors, settings = {}, {}
+    tensors: dict[str, Tensor] = {}
+    settings = {}
     for name, experts in adapted.items():
         a, b, *down = (experts.gather(factor).cpu() for factor in FACTORS)
         if _interleaves(experts, interleaved):
@@ -161,7 +162,7 @@ def _state(
             f"the adapters have rank {rank}, and the layer's {experts.lora_rank}: load them into "
             "a layer that has none"
         )
-    factors = []
+    factors: list[Tensor] = []
     for adapter, (count, rows, depth) in zip(adapters, shapes, strict=True):
         zeros = LoRA(like.new_zeros(count, 0, depth), like.new_zeros(count, rows, 0), scale)
         factors += widen(adapter or zeros, rank, scale)[:2]

@@ -104,7 +104,7 @@ class RoutedExperts(ExpertWeights):
         return self._format is not None and x.dtype == torch.float32 and autocast_dtype(x) is None
 
     def _keywords(self) -> dict[str, Any]:
-        keywords = {
+        keywords: dict[str, Any] = {
             "gate_up_bias": self.gate_up_bias,
             "down_bias": self.split.tp.once(self.down_bias),
             "total_experts": self.total_experts,

@@ -27,10 +27,12 @@ def dispatched(model, format, folder, **options):
     return accelerate.load_checkpoint_and_dispatch(empty, path, **options)
 
 
+@pytest.mark.parametrize("places", [{"": "cpu"}, "auto"], ids=str)
 @pytest.mark.parametrize("format", [None, "fp8", "int4", "bf12", "nvfp4"])
-def test_accelerate_loads_a_layer(format, tmp_path):
+def test_accelerate_loads_a_layer(format, places, tmp_path):
     model, x = build(format), torch.randn(9, 64).bfloat16()
-    loaded = dispatched(model, format, tmp_path, device_map={"": "cpu"})
+    options = {"max_memory": {"cpu": "1GiB"}, "no_split_module_classes": ["MoELayer"]}
+    loaded = dispatched(model, format, tmp_path, device_map=places, **options)
     assert torch.equal(loaded(x), model(x))
     for each in (model, loaded):
         each[0].update_selection_bias()
