@@ -17,6 +17,7 @@ from tuner.config.job import split_shape
 from tuner.config.presets import presets
 from tuner.errors import TunerError
 
+_MOST_GUESSED_RANKS = 256
 # What marks the text before a name as one server's; the surest first. A user's own folders may be
 # named after either server.
 _SIGNS = (
@@ -50,7 +51,7 @@ def overrides_for(text: str, given: Mapping[str, str]) -> dict[str, str]:
     server = given["target"] if given.get("target") in SERVERS else server
     packages = [server] if server else sorted(SERVERS, key=lambda each: each not in text)
     for package in packages:  # A name that both servers could ask for is taken as vLLM's.
-        if found := list(_jobs(name, SERVERS[package], given)):
+        if found := _likeliest(list(_jobs(name, SERVERS[package], given)), given):
             break
     else:
         raise TunerError(
@@ -85,6 +86,17 @@ def _files(text: str) -> list[tuple[re.Match[str], str | None]]:
         for server, name in mentions.items()
         if server or len(mentions) == 1
     ]
+
+
+def _likeliest(jobs: list[dict[str, str]], given: Mapping[str, str]) -> list[dict[str, str]]:
+    """Some split of some large preset fits almost any name, so the unusual splits give way."""
+
+    def ranks(job: dict[str, str]) -> int:
+        return int(job.get("tp", 1)) * int(job.get("ep", 1))
+
+    guessed = [job for job in jobs if "model" in job and "model" not in given]
+    jobs = [job for job in jobs if job not in guessed or ranks(job) <= _MOST_GUESSED_RANKS]
+    return [job for job in jobs if ranks(job).bit_count() == 1] or jobs
 
 
 def _jobs(

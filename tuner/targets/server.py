@@ -2,10 +2,8 @@
 
 import json
 import math
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,7 +11,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from moe.tables import server_files
-from moe.tables.files import locked, user_path, write_atomically
+from moe.tables.files import locked, write_atomically
 from moe.tables.server_files import ServerFile
 from moe.tables.server_names import Server
 from moe.tiles.ranking import BATCH_SIZES
@@ -21,7 +19,6 @@ from moe.tiles.shape import Shape
 from tuner.config.job import Job
 from tuner.errors import TunerError
 from tuner.servers.common import (
-    ACTIVATIONS,
     ServerExperts,
     ServerTile,
     entry_points,
@@ -34,6 +31,7 @@ from tuner.servers.formats import SERVER_FORMATS
 from tuner.servers.replay import read_trials
 from tuner.servers.search import next_tiles
 from tuner.targets.base import Cell, Result, Target
+from tuner.targets.server_job import check, start_file, with_stand_in
 from tuner.timing import Run
 from tuner.workload.batches import Batch, Call
 
@@ -50,23 +48,16 @@ class ServerTarget(Target):
     variable: ClassVar[str]  # the environment variable that names the user's folder
 
     def __init__(self, job: Job) -> None:
-        # The servers activate in a launch of its own, so any activation leads to the same tiles.
-        self._own_activation = job.activation
-        if job.activation not in ACTIVATIONS or (job.format, job.activation) == (
-            "fp8",
-            "swiglu_clamped",
-        ):
-            stand_in = "swiglu" if job.shape.gated else "relu2"
-            job = replace(job, layer={**job.layer, "activation": stand_in})
+        self._own_activation, job = job.activation, with_stand_in(job)
         super().__init__(job)
         self.options = job.server
         try:
             self.shape = self.server.served(self.held())
             self.format = SERVER_FORMATS[job.format]
-            self._check()
+            check(self.server, job)
             self.file_name = self.server.file_name(self.shape, job.gpu.name)
             self.shipped = server_files.shipped(self.server.package, self.shape, job.gpu)
-            self.start = self._start_file()
+            self.start = start_file(job, self.variable, self.path().name)
             if job.mode == "tune":
                 self._written()  # A broken file is reported now, and not after the search.
         except ValueError as error:
@@ -228,35 +219,6 @@ class ServerTarget(Target):
                 "of this name, prefer that one: it was measured."
             )
         return notes
-
-    def _check(self) -> None:
-        job = self.job
-        if tuple(job.passes) != ("forward",):
-            raise ValueError(f"{self.server.title} has no backward pass: drop passes=")
-        if self.format.fp8 and not job.gpu.has_fp8:
-            raise ValueError(
-                f"{job.gpu.name} has no fp8 units, so {self.server.title} does not run "
-                f"dtype={job.format} on its Triton kernel and reads no file: use target=moe"
-            )
-        if self.format.grouped and job.layer.get("expert_bias") and job.mode == "tune":
-            raise ValueError(
-                f"{self.server.title}'s {job.format} kernel takes no bias: use target=moe, or add "
-                "model.expert_bias=false"
-            )
-
-    def _start_file(self) -> ServerFile | None:
-        if self.options.start is None:
-            folder = os.environ.get(self.variable)
-            # Our own output changes as we go, which would make a resumed search take a new turn.
-            if not folder or user_path(folder).resolve() == self.job.folder.resolve():
-                return None
-            return server_files.find(user_path(folder), self.job.shape, self.job.gpu)
-        start = user_path(self.options.start)
-        if not start.is_dir():
-            return server_files.read(start)
-        if found := server_files.find(start, self.job.shape, self.job.gpu):
-            return found
-        raise ValueError(f"server.start={start} holds no {self.path().name}: name the file itself")
 
     def _tile(self, file: ServerFile, cell: Cell) -> ServerTile:
         return ServerTile.from_json(file.entry(cell.tokens)).within_scale(self.shape)
