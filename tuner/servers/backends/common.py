@@ -11,20 +11,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from moe.tables.server_names import VLLM
 from tuner.config.job import Job
 from tuner.servers.common import import_from
-from tuner.servers.vllm import load
+from tuner.servers.vllm import VLLM_ACTIVATIONS, load
 from tuner.timing import Run
 from tuner.workload.batches import Batch, Call
 
 Entries = dict[str, Run]  # ways of doing the work, by label; the likely best comes first
 _Weights = TypeVar("_Weights")
-
-VLLM_ACTIVATIONS = {
-    "swiglu": "SILU",
-    "geglu": "GELU",
-    "geglu_tanh": "GELU_TANH",
-    "relu2": "RELU2_NO_MUL",
-    "swiglu_clamped": "SWIGLUOAI",  # It takes gate and up rows in turns.
-}
 
 _converted: WeakIdKeyDictionary = WeakIdKeyDictionary()
 

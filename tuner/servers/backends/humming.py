@@ -12,6 +12,7 @@ from moe.formats.base import Projection
 from tuner.config.job import Job
 from tuner.servers.backends import common
 from tuner.servers.backends.common import Entries, require, vllm_module
+from tuner.servers.vllm import VLLM_ACTIVATIONS
 from tuner.workload.batches import Batch, Call
 
 # Its names for the types of the values and of the scales.
@@ -37,7 +38,7 @@ class _Matrix(NamedTuple):
 
 
 def check(job: Job) -> None:
-    common.require_layer(job, _TYPES, common.VLLM_ACTIVATIONS)
+    common.require_layer(job, _TYPES, VLLM_ACTIVATIONS)
     shape = job.shape
     sides = (shape.hidden_size, shape.up_block[1]), (shape.intermediate_size, shape.down_block[1])
     fits = all(depth % max(32, group) == 0 and not 0 < group < 16 for depth, group in sides)

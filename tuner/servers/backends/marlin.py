@@ -13,6 +13,7 @@ from tuner.config.job import Job
 from tuner.servers.backends import common
 from tuner.servers.backends.common import Entries, require, vllm_module
 from tuner.servers.common import import_from
+from tuner.servers.vllm import VLLM_ACTIVATIONS
 from tuner.workload.batches import Batch, Call
 
 _TYPES = {"int8": "uint8b128", "int4": "uint4b8", "mxfp4": "float4_e2m1f"}
@@ -28,7 +29,7 @@ class _Weights(NamedTuple):
 
 
 def check(job: Job) -> None:
-    common.require_layer(job, _TYPES, common.VLLM_ACTIVATIONS)
+    common.require_layer(job, _TYPES, VLLM_ACTIVATIONS)
     shape = job.shape
     groups = {shape.up_block[1], shape.down_block[1]}
     if job.format == "mxfp4":
