@@ -54,7 +54,7 @@ class Experts(NamedTuple):
 
     def flatten(self) -> "FlatExperts":
         first, second = self.gate_up, self.down
-        return FlatExperts(
+        fields: tuple[Any, ...] = (
             *(first.values, first.scales, first.bias, first.zeros, first.input_scale),
             *(second.values, second.scales, second.bias, second.zeros, second.input_scale),
             *(first.format.name, self.activation.name, self.total_experts, self.interleaved),
@@ -63,6 +63,7 @@ class Experts(NamedTuple):
             *((None, None, 1.0) if self.down_lora is None else self.down_lora),
             self.batch_invariant,
         )
+        return FlatExperts(*fields)
 
     def shape(self, top_k: int) -> Shape:
         experts, hidden_size, intermediate_size = self.down.shape
@@ -112,11 +113,12 @@ class FlatExperts(NamedTuple):
     batch_invariant: bool = False
 
     def unflatten(self) -> Experts:
-        fields: tuple[Any, ...] = self
+        first: tuple[Any, ...] = (*self[:5], self.gate_up_global_scales)
+        second: tuple[Any, ...] = (*self[5:10], self.down_global_scales)
         format = FORMATS[self.format]
         return Experts(
-            Projection(format, *fields[:5], self.gate_up_global_scales),
-            Projection(format, *fields[5:10], self.down_global_scales),
+            Projection(format, *first),
+            Projection(format, *second),
             get_activation(self.activation),
             self.total_experts,
             self.interleaved,

@@ -99,7 +99,7 @@ def situ(gate: tl.tensor, up: tl.tensor) -> tuple[tl.tensor, ...]:
     share, tanh = 1.0 / (1.0 + falling), (1.0 - decay) / (1.0 + decay)
     slope = share * (1.0 - tanh * tanh + tanh * BETA * (1.0 - share))
     above, below = (1.0 - decay) * BETA, (1.0 + decay) * (1.0 + falling)
-    if LINEAR_BETA < float("inf"):
+    if float("inf") > LINEAR_BETA:
         other = _decay(up, LINEAR_BETA)
         value = above * LINEAR_BETA * (1.0 - other) / (below * (1.0 + other))
         bent = (1.0 - other) / (1.0 + other)

@@ -53,9 +53,8 @@ def _quantize_kernel(
     else:
         scales = tl.load(static_scale) * STATIC_FACTOR
         values *= 1.0 / scales
-        # A NaN fails both comparisons and stays. `tl.clamp` would turn it into a bound.
-        values = tl.where(values > _largest(DTYPE), _largest(DTYPE), values)
-        values = tl.where(values < -_largest(DTYPE), -_largest(DTYPE), values).to(DTYPE)
+        # The clamp would turn NaN and infinity into a bound. Their product with 0 is NaN.
+        values = (tl.clamp(values, -_largest(DTYPE), _largest(DTYPE)) + values * 0.0).to(DTYPE)
     tl.store(out.data + offsets, values, mask)
     tl.store(out.scales + groups, scales, groups < count)
 

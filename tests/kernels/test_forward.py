@@ -57,8 +57,8 @@ def test_a_rank_may_get_far_more_than_its_share(device):
 @pytest.mark.parametrize("scheme", FP8_SCHEMES)
 def test_quantising_keeps_a_nan(device, scheme):
     case = scheme_case(device, scheme, 3, 128, 128)
-    case.x[1, 3] = math.nan
-    assert case.run(batch_invariant=True).isnan().all(1).tolist() == [False, True, False]
+    case.x[1, 3], case.x[2, 3] = math.nan, math.inf
+    assert case.run(batch_invariant=True).isnan().all(1).tolist() == [False, True, True]
 
 
 def test_a_nan_token_spoils_only_its_own_row(device):

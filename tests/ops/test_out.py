@@ -16,7 +16,7 @@ from tests.support.fences import fenced
 def test_any_buffer_receives_the_same_bits(device, tokens, weight_on_input):
     case = make_case(device, tokens)
     expected = case.run(weight_on_input=weight_on_input)
-    with fenced():
+    with fenced(), torch.inference_mode():
         for out in (torch.empty_like(case.x), case.x.new_empty(64, tokens).T, case.x):
             assert case.run(weight_on_input=weight_on_input, out=out) is out
             assert torch.equal(out, expected)
