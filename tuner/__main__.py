@@ -22,6 +22,7 @@ _INTERRUPTED = 130
 
 def main() -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print at length.
+    SweepSummary.failures = 0
     try:
         arguments = translate(sys.argv[1:])
         # Hydra wants its overrides side by side.

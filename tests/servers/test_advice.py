@@ -1,6 +1,7 @@
 """The `vllm serve` line that a job ends with."""
 
 import re
+import shlex
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.servers.common import make_target
 from tuner.servers import backends
 from tuner.targets.advice import DEFAULT, Comparison
 from tuner.targets.base import LAYER, PACKED, Cell, UnavailableError
+from tuner.targets.moe import resolve
 from tuner.tune import report
 from tuner.tune.runner import tune
 from tuner.workers.compile_pool import Built
@@ -56,6 +58,15 @@ def test_a_default_that_was_not_timed_gets_a_caution_and_its_reason():
 )
 def test_the_rivals_are_those_that_could_serve_the_format(overrides, rivals):
     assert list(make_target(f"{JOB} {overrides}").rivals()) == rivals
+
+
+def test_ours_is_timed_and_tuned_on_the_blocks_that_vllm_gives_it():
+    job = "model=qwen3_235b tp=8 dtype=fp8 hw=h100"
+    shape = resolve(make_target(job, "target=vllm"), Cell(8), LAYER)[0].job.shape
+    assert shape.up_block == shape.down_block == (64, 64)
+    (note,) = make_target(job).notes()
+    words = shlex.split(note.partition("python -m tuner")[2])
+    assert make_target("hw=h100", *words).job.shape == shape
 
 
 def test_a_back_end_that_cannot_be_called_gives_its_reason():

@@ -15,14 +15,8 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from tuner.config.bench import BenchOptions
-from tuner.config.fields import (
-    chosen,  # noqa: F401
-    counts_field,
-    name_field,
-    names_field,
-    path_field,
-)
-from tuner.config.serve import CONTENDERS, ServeOptions  # noqa: F401
+from tuner.config.fields import counts_field, name_field, names_field, path_field
+from tuner.config.serve import ServeOptions
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Installed, conf/ lies inside the package; in a checkout, beside it.

@@ -96,7 +96,8 @@ def _translate(word: str, sweeping: bool) -> str:
     if key in GROUPS:
         value = ",".join(_preset(key, name) for name in _choices(key, value, sweeping))
     elif kind == "name":
-        value = ",".join(_quoted(_name(key, name), True) for name in _parts(value, sweeping))
+        names = (_name(key, name) for name in _parts(value, sweeping))
+        value = ",".join(name if name == "null" else _quoted(name, True) for name in names)
     elif kind == "names":
         value = re.sub(r"[A-Za-z][\w-]*", lambda name: _name(key, name[0]), value)
     if kind in ("names", "counts") and not sweeping and re.fullmatch(r"[\w-]+[, ][\w, -]*", value):

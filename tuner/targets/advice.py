@@ -4,6 +4,8 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
+from moe.tables.server_names import VLLM
+from moe.tiles.shape import Shape
 from tuner.targets.base import LAYER, PACKED, Choice
 
 TRITON = "Triton, tuned"
@@ -50,6 +52,11 @@ class Comparison:
             times = (f"{us * ratios.get(n, 1.0):.1f}" for n, us in self.triton_us.items())
             rows.append([label(name), *times, f"{1 / mean:.2f}x"])
         return rows
+
+
+def in_vllm(shape: Shape) -> Shape:
+    """What our back end is given. Where a shard cuts fp8 blocks, vLLM makes them square."""
+    return VLLM.served(shape) if shape.format == "fp8" else shape
 
 
 def label(contender: Choice) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from moe.tiles.shape import Shape
 from tuner.config.job import Job
 from tuner.errors import TunerError
 from tuner.timing import Run
@@ -104,6 +105,10 @@ class Target(ABC):
     def suspect(self, choice: Choice) -> Hashable | None:
         """The part of a choice to blame if it crashes or hangs. No other cell then runs it."""
         return None
+
+    def layer_shape(self) -> Shape:
+        """The experts as this library's kernels would get them from the target's user."""
+        return self.job.shape
 
     def rivals(self) -> Sequence[Choice]:
         """What a user could run in place of this kernel. It is raced against the winners."""

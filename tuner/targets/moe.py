@@ -10,7 +10,7 @@ from typing import Any
 import triton
 
 from moe.kernels import passes
-from moe.tables.lookup import FOLDER_VARIABLE, forget, tables_from, tiles_for
+from moe.tables.lookup import FOLDER_VARIABLE, forget, tables_from, tiles_for, tuner_command
 from moe.tables.table import (
     Entry,
     Provenance,
@@ -26,7 +26,7 @@ from moe.tiles.ranking import RankedTiles, best, default_tiles, is_proven
 from moe.tiles.tile import Tile
 from tuner.config.job import split_shape
 from tuner.errors import TunerError
-from tuner.targets.advice import BACKENDS
+from tuner.targets.advice import BACKENDS, in_vllm
 from tuner.targets.base import LAYER, PACKED, Cell, Choice, Result, Target, Variant
 from tuner.targets.launch import export
 from tuner.targets.shortlist import TileSet, diagonal, shortlists
@@ -123,8 +123,17 @@ class MoeTarget(Target):
             raise TunerError(str(error)) from error
         forget()
 
+    def notes(self) -> list[str]:
+        if (served := in_vllm(self.job.shape)) == self.job.shape:
+            return super().notes()
+        note = (
+            f"vLLM lays out this shard in its own way. For its table, run: {tuner_command(served)}"
+        )
+        return [*super().notes(), note]
+
     def closing_lines(self) -> list[str]:
-        backend = BACKENDS.get(self.job.format)
+        shape = self.job.shape
+        backend = BACKENDS.get(shape.format) if in_vllm(shape) == shape else None
         users = f"MoELayer or `vllm serve --moe-backend {backend}`" if backend else "MoELayer"
         return [f"To make {users} use it:", f"  {export(FOLDER_VARIABLE, self.job.folder)}"]
 
@@ -145,7 +154,7 @@ def resolve(target: Target, cell: Cell, choice: Choice) -> tuple[Target, Choice]
     """Who runs a choice: the job's target, but for `LAYER` and `PACKED`."""
     if choice not in (LAYER, PACKED):
         return target, choice
-    job = target.job
+    job = replace(target.job, shape=target.layer_shape())
     if choice == PACKED:
         packed = split_shape(job.layer, "bf12", job.tp, job.ep)
         job = replace(job, shape=replace(packed, num_experts=job.shape.num_experts))

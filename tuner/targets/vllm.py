@@ -7,10 +7,11 @@ import triton
 
 from moe.tables.lookup import FOLDER_VARIABLE
 from moe.tables.server_names import VLLM
+from moe.tiles.shape import Shape
 from tuner.servers import backends
 from tuner.servers.common import ServerTile
 from tuner.servers.vllm import VllmExperts, entry_of, load
-from tuner.targets.advice import BACKENDS, DEFAULT, FLAGS, TRITON, Comparison, label
+from tuner.targets.advice import BACKENDS, DEFAULT, FLAGS, TRITON, Comparison, in_vllm, label
 from tuner.targets.base import LAYER, PACKED, Cell, Choice, UnavailableError
 from tuner.targets.launch import export, model_word, needs_wna16, wna16_notes
 from tuner.targets.server import ServerTarget
@@ -55,6 +56,9 @@ class VllmTarget(ServerTarget):
 
     def preload(self) -> None:
         load()
+
+    def layer_shape(self) -> Shape:
+        return in_vllm(self.job.shape)
 
     def rivals(self) -> Sequence[Choice]:
         if not self.options.compare:

@@ -59,7 +59,8 @@ def test_hydras_own_quotes_and_interpolations_still_work(monkeypatch):
     monkeypatch.setenv("ROOT", "/data")
     assert compose_job([*JOB, "out='a b'"]).out == Path("a b")
     assert compose_job([*JOB, "tp=2", "out=${oc.env:ROOT}/${tp}"]).out == Path("/data/2")
-    assert compose_job([*JOB, "replay=null"]).replay is None
+    job = compose_job([*JOB, "replay=null", "serve.device=null"])
+    assert job.replay is job.serve.device is None
 
 
 def test_commas_part_the_jobs_of_a_multirun(command, tmp_path):
