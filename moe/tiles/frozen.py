@@ -13,7 +13,7 @@ _BY_ROWS = (
     (12, Tile(16, 64, 128, 1, 4, 3, widen=True)),
     (48, Tile(64, 64, 128, 1, 4, 3, widen=True)),
 )
-_MANY_ROWS = Tile(128, 64, 128, 4, 4, 3, widen=True)
+_MANY_ROWS = Tile(128, 64, 128, 4, 8, 3, widen=True)
 _FITS_ANY_GPU = Tile(64, 32, 128, 4, 4, 2, widen=True)
 _LEAST_SHARED_MEMORY = 96 * 1024  # that the others need
 
