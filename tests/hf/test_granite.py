@@ -40,36 +40,50 @@ def test_logits_and_greedy_text_equal_the_stock_models(model, tokenizer, monkeyp
     assert relative_error(logits, stock_logits) < 1e-4
 
 
-def test_bf12_changes_few_weights_and_stays_within_the_noise_of_bf16(model, tokenizer, plain):
-    """Run with `-s` to see the figures."""
-    model.set_experts_implementation("grouped_mm")
-    prompt = tokenizer("The capital of France is", return_tensors="pt")
-    narrow = transformers.AutoModelForCausalLM.from_pretrained(
-        NAME, dtype=torch.bfloat16, experts_implementation="grouped_mm"
-    )
-    with torch.no_grad():
-        tokens = narrow.generate(**prompt, max_new_tokens=16, do_sample=False)
-        exact, stock = model(tokens).logits, narrow(tokens).logits
-        logits = moe.quantize_experts(narrow, "bf12")(tokens).logits
+def take_weights(model, packed):
+    """Give `model` the packed experts' values. Returns the share of weights that this changes."""
     changed = total = 0
-    for packed, whole in zip(narrow.model.layers, model.model.layers, strict=True):
-        for name in ("gate_up_proj", "down_proj"):
-            weight = getattr(whole.block_sparse_moe.experts, name)
-            changed += int(
-                (plain_weight(packed.block_sparse_moe.experts, name).dequantize() != weight).sum()
-            )
-            total += weight.numel()
-    noise, error = relative_error(stock, exact), relative_error(logits, exact)
-    print(
-        f"\nbf12 changes {changed} of {total} weights ({changed / total:.4%}). Against fp32, the "
-        f"logits are off by {noise:.4f} in bf16 and {error:.4f} in bf12; between the two, by "
-        f"{relative_error(logits, stock):.4f}. Text: {tokenizer.decode(tokens[0])!r}"
+    for layers in zip(model.model.layers, packed.model.layers, strict=True):
+        experts, source = (layer.block_sparse_moe.experts for layer in layers)
+        for name, weight in experts.named_parameters():
+            values = plain_weight(source, name).dequantize()
+            changed, total = changed + int((values != weight).sum()), total + weight.numel()
+            weight.copy_(values)
+    return changed / total
+
+
+@torch.no_grad()
+def test_bf12_changes_few_weights_and_stays_within_the_noise_of_bf16(tokenizer, plain):
+    """Run with `-s` to see the figures."""
+    wide, narrow = (
+        transformers.AutoModelForCausalLM.from_pretrained(
+            NAME, dtype=dtype, experts_implementation="grouped_mm"
+        )
+        for dtype in (torch.float32, torch.bfloat16)
     )
-    assert 0 < changed / total < 1e-3
-    assert error < 1.5 * noise
-    # If it picks each next token after the stock model's earlier ones, its greedy text is the same.
-    first = prompt.input_ids.shape[1]
-    assert torch.equal(logits[0, first - 1 : -1].argmax(1), tokens[0, first:])
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    tokens = wide.generate(**prompt, max_new_tokens=16, do_sample=False)
+    exact, in_bf16 = wide(tokens).logits, narrow(tokens).logits
+    in_bf12 = moe.quantize_experts(narrow, "bf12")(tokens).logits
+    noise, error = relative_error(in_bf16, exact), relative_error(in_bf12, exact)
+    # The format alone, in fp32 arithmetic: in bf16, rounding decides a near-tie between tokens.
+    share = take_weights(wide, narrow)
+    alone = relative_error(wide(tokens).logits, exact)
+    text = wide.generate(**prompt, max_new_tokens=16, do_sample=False)
+    # By how much fp32 prefers its own pick to another model's, at worst.
+    regrets = [
+        float((exact.amax(2) - exact.gather(2, logits.argmax(2, keepdim=True))[..., 0]).max())
+        for logits in (in_bf16, in_bf12)
+    ]
+    print(
+        f"\nbf12 changes {share:.4%} of the weights, which alone moves the logits by {alone:.1e}. "
+        f"In bf16 arithmetic they move by {noise:.4f} without bf12 and {error:.4f} with it, and "
+        f"the picks trail fp32's by at most {regrets[0]:.3f} and {regrets[1]:.3f}. "
+        f"Text: {tokenizer.decode(text[0])!r}"
+    )
+    assert 0 < share < 1e-3 and alone < noise / 100 and error < 1.5 * noise
+    assert torch.equal(text, tokens)
+    assert regrets[1] <= 2 * (in_bf16 - exact).abs().max()
 
 
 def test_one_layer_matches_through_the_kernels_on_real_activations(model, tokenizer, device):
