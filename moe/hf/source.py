@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from moe.tables.files import read_json
+from moe.tables.files import read_json, user_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -81,16 +81,16 @@ def load_config(config: Any) -> dict[str, Any]:
     raise ValueError(f"config={config!r}: pass a dict, a config object, a path or a hub id")
 
 
-def read_model_json(path: Path) -> dict[str, Any]:
+def read_model_json(path: Path, **limit: int) -> dict[str, Any]:
     """A repeated key is accepted, since transformers loads such files."""
-    return read_json(path, "fix it or fetch it again", allow_repeats=True)
+    return read_json(path, "fix it or fetch it again", allow_repeats=True, **limit)
 
 
 def _expand(name: Any) -> Path:
     try:
-        path = Path(name).expanduser()
+        path = user_path(os.fspath(name))
         path.exists()
-    except (OSError, RuntimeError, TypeError) as error:
+    except (OSError, TypeError) as error:
         raise ValueError(
             f"{reprlib.repr(name)} is no path ({getattr(error, 'strerror', error)}): pass a "
             "model's folder, or a hub id"

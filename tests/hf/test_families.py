@@ -53,6 +53,8 @@ VARIANTS = [
 )
 def test_the_layer_is_the_models_own_block(family, fields, tmp_path):
     model, index, name = blocks.make_block(family, **NEEDED.get(family, {}) | fields)
+    if family == "gpt_oss" and fields and model.get_submodule(name).experts.limit == 7:
+        pytest.skip("this release of transformers ignores gpt-oss's swiglu_limit")
     layer = MoELayer.from_pretrained(blocks.save_block(tmp_path, model, name), index)
     x = torch.randn(2, 20, HIDDEN)
     with torch.no_grad():

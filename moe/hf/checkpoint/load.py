@@ -167,7 +167,8 @@ def _read_dense(
             n: (w if isinstance(w, Tensor) else w.dequantize(dtype))[0] for n, w in found.items()
         }
 
-    state, hidden = {}, keywords["hidden_size"]
+    state: dict[str, Tensor] = {}
+    hidden = keywords["hidden_size"]
     if layout.shared:
         width = keywords["shared_intermediate_size"]
         shared = read(layout.shared, "shared_bias", hidden_size=hidden, intermediate_size=width)

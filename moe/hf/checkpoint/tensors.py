@@ -10,6 +10,7 @@ from moe.hf.source import Source, read_model_json, require
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_MOST_INDEX_BYTES = 2**28  # It names every tensor of every expert.
 
 
 class Checkpoint:
@@ -46,7 +47,7 @@ class Checkpoint:
     def _list_files(self) -> dict[str, str]:
         index = self.source.find(_INDEX)
         if index is not None:
-            files = read_model_json(index).get("weight_map")
+            files = read_model_json(index, most_bytes=_MOST_INDEX_BYTES).get("weight_map")
             if not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
                 raise ValueError(f"{index} has no weight_map of file names: fetch it again")
             return files

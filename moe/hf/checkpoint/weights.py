@@ -58,7 +58,7 @@ class Reader:
                 f"{matrix.name} is quantised (it has {', '.join(sorted(parts))}), but the config "
                 "has no quantization_config to say how: use the config.json that came with it"
             )
-        decoder = self.rules and choose_decoder(self.rules, matrix.name, packed)
+        decoder = choose_decoder(self.rules, matrix.name, packed) if self.rules else None
         return decoder if packed else None
 
     def input_scale(self, matrices: Iterable[StoredMatrix]) -> Tensor | None:

@@ -190,15 +190,25 @@ def test_a_block_that_the_layer_cannot_be_is_refused_but_has_sizes(changes):
     )
 
 
-@pytest.mark.parametrize("text", ["", '{"hidden_size": 3', "[]"])
+@pytest.mark.parametrize("text", ["", '{"hidden_size": 3', "[]", "[" * 100_000], ids=len)
 def test_a_broken_file_is_named(tmp_path, text):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(ValueError, match=r"config\.json"):
         read_config(tmp_path)
 
 
+def test_a_huge_file_is_refused_unread(tmp_path):
+    with (tmp_path / "config.json").open("wb") as file:
+        file.truncate(2**33)
+    with pytest.raises(ValueError, match=r"config\.json.*MiB"):
+        read_config(tmp_path)
+
+
 def test_a_missing_path_is_not_taken_for_a_hub_id(tmp_path):
-    with pytest.raises(ValueError, match="was not found"):
-        read_config(tmp_path / "absent")
+    for path in (tmp_path / "absent", "~nobody-here/model"):
+        with pytest.raises(ValueError, match="was not found"):
+            read_config(path)
+    with pytest.raises(ValueError, match="is no path"):
+        read_config("x" * 5000)
     with pytest.raises(ValueError, match=r"no config\.json"):
         read_config(tmp_path)

@@ -10,6 +10,7 @@ from moe.reference import relative_error
 from tests.hf import tiny
 from tests.hf.tiny import HIDDEN, transformers
 from tests.integrations.transformers.calls import Calls, routing
+from tests.integrations.transformers.test_experts import fp8_experts
 
 peft = pytest.importorskip("peft")
 
@@ -64,6 +65,16 @@ def test_adapters_train_over_packed_experts(plain):
     expected = results(copy.deepcopy(model).float(), (inputs[0].float(), *inputs[1:]))
     moe.quantize_experts(model, "bf12")
     assert max(map(relative_error, results(model, inputs), expected)) < 0.02
+
+
+def test_adapters_on_fp8_experts_add_to_the_scaled_weights(plain):
+    pair = fp8_experts("cpu", {}, weight_block_size=(1, 32), scale_fmt="ue8m0")
+    packed, twin = (peft.get_peft_model(torch.nn.ModuleDict({"experts": e}), lora()) for e in pair)
+    packed.load_state_dict({n: t for n, t in twin.state_dict().items() if "lora" in n}, False)
+    x, picks = torch.randn(5, 256).bfloat16(), routing(5, "cpu")
+    expected = twin.experts(x.float(), *picks)
+    assert relative_error(packed.experts(x, *picks), expected) < 0.01
+    assert relative_error(pair[0](x, *picks), expected) > 0.03
 
 
 def test_packing_before_peft_names_the_order(plain):
