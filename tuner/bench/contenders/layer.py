@@ -15,7 +15,7 @@ from torch import Tensor
 from moe import MoELayer, reference
 from moe.inputs import Routing
 from moe.nn.router import Router
-from moe.ops.route import wide_logits
+from moe.ops.linear import wide_logits
 from moe.reference import plain_route
 from tuner.bench.contenders import vllm
 from tuner.bench.contenders.base import Entries, Problem
