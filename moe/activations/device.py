@@ -14,9 +14,6 @@ LIMIT, LINEAR_BETA = tl.constexpr(math.inf), tl.constexpr(math.inf)
 INNER: Any = None
 GATED, DTYPE = tl.constexpr(True), tl.constexpr(tl.float32)
 
-# The jitted helpers read no global constant: Triton 3.6 would put it into a caller's cache key only
-# if the helper had been hashed before, and keys would differ between processes.
-
 
 @triton.jit
 def _at_least(x: tl.tensor, bound: tl.constexpr) -> tl.tensor:

@@ -10,6 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from moe.runtime.hashing import steady_keys
 from moe.tiles.gpu import Gpu
 from moe.tiles.tile import Tile
 
@@ -37,7 +38,8 @@ def run_now(kernel: Any, grid: tuple[int, ...], options: dict[str, Any], *args: 
         with exact_arithmetic():
             kernel[grid](*args, **options)
     else:
-        kernel.run(*args, grid=grid, warmup=False, **options)
+        with steady_keys():
+            kernel.run(*args, grid=grid, warmup=False, **options)
 
 
 def size(value: int) -> Any:
@@ -82,6 +84,7 @@ def diverted(instead: Callable[..., None]) -> Iterator[None]:
     """Meanwhile, this thread's launches call `instead(kernel, grid, options, *args)`."""
     token = _instead.set(instead)
     try:
-        yield
+        with steady_keys():
+            yield
     finally:
         _instead.reset(token)

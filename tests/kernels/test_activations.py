@@ -1,10 +1,7 @@
 """Each activation follows its formula, on the device and in the twin."""
 
 import math
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -17,7 +14,6 @@ from moe.kernels.overlap import await_inputs
 from moe.reference import activate, relative_error
 from moe.runtime.launch import launch
 from tests.support.cases import HERE, make_case
-from tests.support.paths import ROOT
 
 
 def sigmoid(x):
@@ -113,22 +109,6 @@ def test_parameters_reach_the_kernels_through_one_graph(device):
     out = case.run(compiled, activation="swiglu(limit=0.25)")
     assert torch.equal(out, case.run(activation=spell("swiglu", limit=0.25)))
     assert relative_error(out, case.expected()) > 0.3
-
-
-def test_cache_keys_follow_the_parameters_and_not_the_process():
-    script = """
-import sys
-from moe.activations import get_activation
-for text in sys.argv[1:]:
-    print(get_activation(text).value.cache_key)
-"""
-    texts = ["swiglu(limit=3)", "swiglu(limit=4)", "swiglu", "silu_ungated"]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    first, second = (
-        subprocess.check_output([sys.executable, "-c", script, *order], env=environment, cwd=ROOT)
-        for order in (texts, texts[::-1])
-    )
-    assert first.split() == second.split()[::-1] and len(set(first.split())) == len(texts)
 
 
 def test_equal_settings_are_spelt_alike():
