@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe.runtime.launch import INTERPRETED, diverted, run_now
 
+_HANDLES = 5
 _ALLOCATIONS = {
     getattr(torch.ops.aten, name)
     for name in ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -22,6 +23,22 @@ class Launch(NamedTuple):
     binary: Any
     grid: tuple[int, ...]
     args: tuple[Any, ...]
+
+    def starter(self, hooks: bool) -> Callable[..., None]:
+        """It takes the grid's sizes, the stream, `handles()` and the arguments."""
+        binary = self.binary
+        if not hooks and not INTERPRETED:
+            return binary.run
+
+        def start(x: int, y: int, z: int, stream: Any, *rest: Any) -> None:
+            binary[x, y, z](*rest[_HANDLES:], stream=stream)
+
+        return start
+
+    def handles(self) -> tuple[Any, ...]:
+        """The function and its settings; then None for the hooks' data and the two hooks."""
+        own = () if INTERPRETED else (self.binary.function, self.binary.packed_metadata)
+        return *own, *[None] * (_HANDLES - len(own))
 
 
 class Recording(NamedTuple):
@@ -39,6 +56,13 @@ def record(function: Callable[..., Any], examples: Sequence[Tensor | None]) -> R
     launches: list[Launch] = []
     with diverted(partial(_record, launches)), _OnlyAllocationsAndViews():
         return Recording(examples, launches, function(*examples))
+
+
+def has_hooks() -> bool:
+    """Whether a profiler has asked Triton to report launches."""
+    runtime = triton.knobs.runtime
+    before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 def current_stream(tensor: Tensor) -> int | None:

@@ -12,32 +12,10 @@ by the plan, and be right under a larger count's grid and hints.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from moe.runtime.launch import INTERPRETED
-from moe.runtime.recording import Launch, Recording, current_stream, record
-
-_Buffers = list[Any]  # the inputs, None if absent; the tensors that the function made; the count
-_Filler = Callable[[_Buffers], Any]
-
-
-class _Step(NamedTuple):
-    made: list[tuple[int, _Filler, torch.dtype]]  # the buffers that are first used here
-    binary: Any
-    grid: _Filler
-    args: _Filler
-    freed: list[int]
-
-
-class _Within(NamedTuple):
-    """As a descriptor's base, it stands in for a view that starts `offset` bytes into a tensor."""
-
-    tensor: Tensor
-    offset: int
-
-    def data_ptr(self) -> int:
-        return self.tensor.data_ptr() + self.offset
+from moe.runtime.recording import Recording, current_stream, has_hooks, record
 
 
 class _UnlikeError(Exception):
@@ -62,59 +40,71 @@ class Tape:
         top = record(function, examples(tokens))
         below = record(function, examples(tokens - 1)) if stretch else top
         try:
-            slots, self.stretches = _Slots(top, below, tokens), stretch
+            script, self.stretches = _Script(top, below, tokens), stretch
         except _UnlikeError:
-            slots, self.stretches = _Slots(top, top, tokens), False
-        self._steps, self._results = slots.steps, slots.results
-        self._single = isinstance(top.result, Tensor)
-        self._spare = [None] * (len(slots.numbers) - len(top.inputs))
+            script, self.stretches = _Script(top, top, tokens), False
+        self.source, self._replay = script.source, script.function()
+        self._starts = [
+            [launch.starter(hooks) for launch in top.launches] for hooks in (False, True)
+        ]
 
     def __call__(self, inputs: Sequence[Any], tokens: int) -> Any:
-        buffers: _Buffers = [*inputs, *self._spare, tokens]
-        allocate, stream = inputs[0].new_empty, current_stream(inputs[0])
-        for made, binary, grid, args, freed in self._steps:
-            for slot, shape, dtype in made:
-                buffers[slot] = allocate(shape(buffers), dtype=dtype)
-            binary[grid(buffers)](*args(buffers), stream=stream)
-            for slot in freed:
-                buffers[slot] = None
-        results = [buffers[slot] for slot in self._results]
-        return results[0] if self._single else tuple(results)
+        first = inputs[0]
+        starts, stream = self._starts[has_hooks()], current_stream(first)
+        return self._replay(starts, stream, first.new_empty, tokens, *inputs)
 
 
-class _Slots:
-    """Walks both recordings side by side, and numbers the storages: first the inputs'."""
+_Use = tuple[int, Tensor, Tensor]  # the launch's number, and the view in each recording
+
+
+class _Script:
+    """A replay as straight-line Python, which is much faster than walking the arguments.
+
+    It reads both recordings side by side. Storages are called t0, t1, ..., the inputs' first, and
+    all other objects c0, c1, ...; the text holds nothing else but integers.
+
+        def replay(starts, stream, allocate, tokens, t0, t1):
+            t2 = allocate((tokens * 1, c2), dtype=c3)
+            starts[0](tokens * 2, c4, c5, stream, c0, c1, t0.data_ptr() + 0, t2.data_ptr() + 0)
+            return t2
+    """
 
     def __init__(self, top: Recording, below: Recording, tokens: int) -> None:
         if [it.binary for it in top.launches] != [it.binary for it in below.launches]:
             raise _UnlikeError
         keys = [object() if t is None else t.untyped_storage() for t in top.inputs]
-        self.numbers = {key: slot for slot, key in enumerate(keys)}
-        self._tokens, self._inputs = tokens, len(keys)
-        self._uses: dict[int, list[tuple[int, Tensor, Tensor]]] = {}  # by slot: step and views
-        self.steps: list[_Step] = []
+        self._names = {key: f"t{number}" for number, key in enumerate(keys)}
+        self._inputs, self._tokens = list(self._names.values()), tokens
+        self._objects: dict[str, Any] = {}
+        self._uses: dict[str, list[_Use]] = {}
+        self._steps: list[list[str]] = []  # each launch, between its allocations and releases
         for launch, other in zip(top.launches, below.launches, strict=True):
-            self.steps.append(self._step(launch, other))
+            grid, args = self._items(launch.grid, other.grid), self._items(launch.args, other.args)
+            handles = "".join(f"{self._object(handle)}, " for handle in launch.handles())
+            self._steps.append([f"starts[{len(self._steps)}]({grid}stream, {handles}{args})"])
         results = {
-            self.numbers[tensor.untyped_storage()]: (tensor, other)
+            self._names[tensor.untyped_storage()]: (tensor, other)
             for tensor, other in zip(top.results, below.results, strict=True)
         }
-        self.results = list(results)
-        for slot, uses in self._uses.items():
-            self._plan_buffer(slot, uses, results.get(slot))
+        for name, uses in self._uses.items():
+            self._plan_buffer(name, uses, results.get(name))
+        lines = [
+            f"def replay(starts, stream, allocate, tokens, {', '.join(self._inputs)}):",
+            *(line for step in self._steps for line in step),
+            f"return {', '.join(results)}{'' if isinstance(top.result, Tensor) else ','}",
+        ]
+        self.source = "\n    ".join(lines)
 
-    def _step(self, launch: Launch, other: Launch) -> _Step:
-        grid, args = self._always(launch.grid, other.grid), self._always(launch.args, other.args)
-        return _Step([], launch.binary, grid, args, [])
+    def function(self) -> Callable[..., Any]:
+        exec(compile(self.source, "<moe tape>", "exec"), self._objects)
+        return self._objects["replay"]
 
-    def _plan_buffer(
-        self, slot: int, uses: list[tuple[int, Tensor, Tensor]], result: tuple[Tensor, ...] | None
-    ) -> None:
+    def _plan_buffer(self, name: str, uses: list[_Use], result: tuple[Tensor, ...] | None) -> None:
         (first, tensor, other), last = uses[0], uses[-1][0]
         shifts = any(_offset(view) != _offset(twin) for _, view, twin in uses)
-        if shifts and (result or slot < self._inputs):
+        if shifts and (result or name in self._inputs):
             raise _UnlikeError
-        if slot < self._inputs:
+        if name in self._inputs:
             return
         if result:
             tensor, shapes = result[0], [tuple(t.shape) for t in result]
@@ -123,79 +113,80 @@ class _Slots:
         else:  # Its views stay where they are at the top, so if they shift it keeps that size.
             views = tensor, tensor if shifts else other
             shapes = [(t.untyped_storage().nbytes() // t.element_size(),) for t in views]
-            self.steps[last].freed.append(slot)
-        self.steps[first].made.append((slot, self._always(*shapes), tensor.dtype))
+            self._steps[last].append(f"del {name}")
+        shape, dtype = self._items(*shapes), self._object(tensor.dtype)
+        self._steps[first].insert(0, f"{name} = allocate(({shape}), dtype={dtype})")
 
-    def _always(self, arg: Any, other: Any) -> _Filler:
-        return self._filler(arg, other) or (lambda buffers: arg)
+    def _items(self, items: Sequence[Any], others: Sequence[Any]) -> str:
+        pairs = zip(items, others, strict=True)
+        return "".join(f"{self._text(a, b) or self._object(a)}, " for a, b in pairs)
 
-    def _filler(self, arg: Any, other: Any) -> _Filler | None:
+    def _text(self, arg: Any, other: Any) -> str | None:
         """What stands for `arg` in a replay; None if it stays as it is."""
         if type(arg) is not type(other):
             raise _UnlikeError
         if type(arg) is int:
             factor = self._factor(arg, other)
-            return (lambda buffers: factor * buffers[-1]) if factor else None
+            return f"tokens * {factor}" if factor else None
         if isinstance(arg, Tensor):
-            return _pointer(self._slot(arg, other), arg)
+            return self._view(arg, other, as_address=True)
         if isinstance(arg, tuple | list):
-            fillers = enumerate(map(self._filler, arg, other))
-            return _sequence(arg, [(index, filler) for index, filler in fillers if filler])
+            texts = list(map(self._text, arg, other))
+            if not any(texts):
+                return None
+            pairs = zip(texts, arg, strict=True)
+            items = "".join(f"{text or self._object(item)}, " for text, item in pairs)
+            if isinstance(arg, list):
+                return f"[{items}]"
+            named = INTERPRETED and hasattr(arg, "_fields")  # A binary knows the names already.
+            return f"{self._object(type(arg))}({items})" if named else f"({items})"
         if hasattr(arg, "block_shape"):  # a tensor descriptor, of Triton's or of Gluon's
-            sizes = self._always([arg.shape, arg.strides], [other.shape, other.strides])
-            return _descriptor(self._slot(arg.base, other.base), arg, sizes)
+            base = self._view(arg.base, other.base, as_address=False)
+            sizes = self._items((arg.shape, arg.strides), (other.shape, other.strides))
+            return f"{self._object(_descriptor)}({self._object(arg)}, {base}, {sizes})"
         return None
+
+    def _view(self, tensor: Tensor, other: Tensor, as_address: bool) -> str:
+        name = self._names.setdefault(tensor.untyped_storage(), f"t{len(self._names)}")
+        self._uses.setdefault(name, []).append((len(self._steps), tensor, other))
+        offset = _offset(tensor)
+        if INTERPRETED:
+            return f"{self._object(_start_of)}({name}, {offset}, {self._object(tensor.dtype)})"
+        if as_address:
+            return f"{name}.data_ptr() + {offset}"
+        return f"{self._object(_Within)}({name}, {offset})" if offset else name
 
     def _factor(self, number: int, other: int) -> int:
         """Which multiple of the token count they are; 0 for none."""
         return number - other if number == (number - other) * self._tokens else 0
 
-    def _slot(self, tensor: Tensor, other: Tensor) -> int:
-        slot = self.numbers.setdefault(tensor.untyped_storage(), len(self.numbers))
-        self._uses.setdefault(slot, []).append((len(self.steps), tensor, other))
-        return slot
+    def _object(self, value: Any) -> str:
+        name = f"c{len(self._objects)}"
+        self._objects[name] = value
+        return name
+
+
+class _Within(NamedTuple):
+    """As a descriptor's base, it stands in for a view that starts `offset` bytes into a tensor."""
+
+    tensor: Tensor
+    offset: int
+
+    def data_ptr(self) -> int:
+        return self.tensor.data_ptr() + self.offset
 
 
 def _offset(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.element_size()
 
 
-def _pointer(slot: int, example: Tensor) -> _Filler:
-    offset, dtype = _offset(example), example.dtype
-    if not INTERPRETED:
-        return lambda buffers: buffers[slot].data_ptr() + offset
-
-    def view(buffers: _Buffers) -> Tensor:
-        """The interpreter takes a tensor's storage, and where in it the tensor starts."""
-        tensor = buffers[slot]
-        first = (_offset(tensor) + offset) // dtype.itemsize
-        return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), first, (1,))
-
-    return view
+def _start_of(tensor: Tensor, offset: int, dtype: Any) -> Tensor:
+    """The interpreter takes a tensor's storage, and where in it the tensor starts."""
+    first = (_offset(tensor) + offset) // dtype.itemsize
+    return tensor.new_empty(0, dtype=dtype).set_(tensor.untyped_storage(), first, (1,), (1,))
 
 
-def _descriptor(slot: int, example: Any, sizes: _Filler) -> _Filler:
-    kind, fields, offset = type(example), vars(example), _offset(example.base)
-    view = _pointer(slot, example.base) if INTERPRETED else None
-
-    def fill(buffers: _Buffers) -> Any:
-        descriptor = object.__new__(kind)  # Its constructor would check everything again.
-        base = view(buffers) if view else _Within(buffers[slot], offset)
-        shape, strides = sizes(buffers)
-        descriptor.__dict__ = {**fields, "base": base, "shape": shape, "strides": strides}
-        return descriptor
-
-    return fill
-
-
-def _sequence(example: Sequence[Any], fillers: list[tuple[int, _Filler]]) -> _Filler | None:
-    kind: Any = type(example)
-    plain = not hasattr(kind, "_fields")
-
-    def fill(buffers: _Buffers) -> Sequence[Any]:
-        items = list(example)
-        for index, filler in fillers:
-            items[index] = filler(buffers)
-        return kind(items) if plain else tuple.__new__(kind, items)
-
-    return fill if fillers else None
+def _descriptor(example: Any, base: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    descriptor = object.__new__(type(example))  # Its constructor would check everything again.
+    descriptor.__dict__ = {**example.__dict__, "base": base, "shape": shape, "strides": strides}
+    return descriptor

@@ -1,7 +1,6 @@
 """A replayed pass is the pass itself."""
 
 import weakref
-from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -144,14 +143,9 @@ def test_recording_refuses_what_it_cannot_replay(device, monkeypatch, dropped, m
 
 
 def test_a_changed_launcher_warns_once_and_launches_directly(device, monkeypatch):
-    def record(launches, kernel, grid, options, *args):
-        launches.append(
-            recording.Launch(defaultdict(lambda: lambda: None), grid, args)
-        )  # It takes other arguments.
-
     case = make_case(device)
     expected = case.run()
-    monkeypatch.setattr(recording, "_record", record)
+    monkeypatch.setattr(recording.Launch, "starter", lambda *_: lambda: None)  # other arguments
     monkeypatch.setattr(replay, "_replaying", True)
     replay._tape.cache_clear()
     with pytest.warns(UserWarning, match="launching directly") as caught:
