@@ -15,7 +15,8 @@ from tuner.serve.vllm.model import DTYPES, Model
 from tuner.serve.vllm.server import HOST
 from tuner.targets.vllm import VllmTarget
 
-_BLOCK = 16  # tokens in a block of the KV cache, and the room left for special ones
+_SPECIAL_TOKENS = 16  # room for those that a tokenizer adds
+_BLOCK = 128  # tokens in a block of the KV cache: 64 by default, 128 for some attention kernels
 _OVERHEAD = 3 * 2**30  # a server's CUDA context, activations and graphs
 _RANDOM_WEIGHTS = (
     "--load-format", "moe_random",
@@ -113,7 +114,7 @@ def servers_at_once(job: Job, model: Model) -> int:
 
 
 def _request_tokens(job: Job) -> int:
-    return job.serve.input_len + job.serve.output_len + _BLOCK
+    return job.serve.input_len + job.serve.output_len + _SPECIAL_TOKENS
 
 
 def _cache_bytes(job: Job, model: Model) -> int:

@@ -44,6 +44,7 @@ def test_vllms_benchmark_runs_the_command_and_gives_every_figure(
 @pytest.mark.parametrize("dtype", ["bf16", "fp8", "fp8_channel", "fp8_tensor"])
 def test_vllm_parses_the_servers_command_and_its_config(make_job, dtype, monkeypatch):
     from vllm import platforms
+    from vllm.config import CacheConfig
     from vllm.entrypoints.cli.serve import make_arg_parser, validate_parsed_serve_args
     from vllm.model_executor.layers.quantization import get_quantization_config
     from vllm.transformers_utils.config import get_config
@@ -56,8 +57,9 @@ def test_vllm_parses_the_servers_command_and_its_config(make_job, dtype, monkeyp
     validate_parsed_serve_args(parsed)
     assert (parsed.host, parsed.moe_backend, parsed.max_num_seqs) == ("127.0.0.1", "moe", 4)
     assert parsed.enable_expert_parallel and not parsed.enable_prefix_caching
-    # Four requests of 16 tokens, in 2 layers of 2 heads of 128, for keys and values.
-    assert parsed.kv_cache_memory_bytes >= 4 * 16 * 2 * 2 * 128 * 2 * 2
+    # Keys and values of 2 layers with 2 heads of 128. Each request needs a block, and vLLM one.
+    block_bytes = CacheConfig.DEFAULT_BLOCK_SIZE * 2 * 2 * 2 * 128 * 2
+    assert parsed.kv_cache_memory_bytes // block_bytes >= 4 + 1
     config = get_config(parsed.model_tag, trust_remote_code=False)
     assert (config.architectures, config.num_experts) == (["Qwen3MoeForCausalLM"], 128)
     if dtype != "bf16":
