@@ -76,7 +76,7 @@ def main(archs):
                 "scheme": scheme,
                 "tile": tile,
                 "pipelined": bool(
-                    re.search(r"async_.*memdesc<[\dx]+x(i8|f8)|async_.*ptr<(i8|f8)", code)
+                    re.search(r"async_.*memdesc<[\dx]+x(i8|f8|i32)|async_.*ptr<(i8|f8|i32)", code)
                 ),
                 # Widened weights that reach the matrix units by way of shared memory.
                 "stored": code.count("local_alloc %"),
