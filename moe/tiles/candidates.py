@@ -93,8 +93,6 @@ def _widening(name: str, tma: bool) -> Iterator[Tile]:
             yield replace(tile, kernel="direct")
         if k == 128:
             yield replace(tile, tma=tma, num_warps=4)
-        if name == "down" and (n, k) == (128, 128):
-            yield replace(tile, num_stages=3, persistent=4, flatten=True)
     for n, k, warps, stages in ((64, 512, 4, 3), (32, 512, 2, 3), (64, 256, 4, 4), (64, 128, 2, 3)):
         yield Tile(8, n, k, 1, warps, stages, swap=True)
     yield Tile(8, 32, 256, num_warps=2, num_stages=6, swap=True, kernel="direct")

@@ -68,7 +68,9 @@ def time_us(work: Work, c: Constants) -> Any:
 
 def gemm_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float:
     """One GEMM, with the small kernels that come with it."""
-    us = time_us(count_work(name, tile, shape, tokens, gpu), _constants()[tile.cost_class])
+    us = time_us(
+        count_work(name, tile, shape, tokens, gpu), _constants()[tile.kind.cost_class(tile, shape)]
+    )
     return us + extra_us(name, tile, shape, tokens, gpu)
 
 

@@ -107,10 +107,6 @@ class Tile:
         return self.kind.sorts
 
     @property
-    def cost_class(self) -> str:
-        return self.kind.cost_class(self)
-
-    @property
     def quantizes_activations(self) -> bool:
         """Whether it would, given fp8 weights."""
         return self.kind.matrix_units and not self.widen

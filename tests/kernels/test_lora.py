@@ -59,7 +59,9 @@ def check(case, loras, run=moe.fused_experts):
         (16, BOTH, {"routing": "one_expert", "tokens": 20}),
         (3, BOTH, {"bias": True, "interleaved": True, "routing": "absent", "format": "fp16"}),
         (70, BOTH, {"format": "fp32", "hidden": 72, "inner": 40}),
-        (1, ["gate_up"], {"activation": "relu2", "tokens": 1}),
+        (1, ["gate_up"], {"tokens": 1}),
+        # Squaring doubles the rounding error, which over one token's few numbers is left to chance.
+        (1, ["gate_up"], {"activation": "relu2", "tokens": 20}),
         (8, ["down"], {"interleaved": True}),
     ],
     ids=str,

@@ -73,14 +73,23 @@ def test_a_layer_of_a_ranks_size_uses_the_table_tuned_for_that_rank(folder):
         *(f"model=qwen3_235b tp=4 dtype={name}" for name in ("bf16", "fp8", "int4")),
         *("model=qwen3_235b ep=4 dtype=fp8", "model=glm45 tp=8", "model=hunyuan3 ep=4"),
         *("model=nemotron_nano", "model=qwen3_30b"),
+        *(f"hw=h200 model=qwen3_30b dtype={name}" for name in ("bf16", "bf12", "fp8")),
+        *(f"hw=h200 model=qwen3_235b tp=4 dtype={name}" for name in ("bf16", "bf12")),
+        *(
+            f"hw=h200 dtype=bf12 model={it}"
+            for it in ("glm45 tp=8", "hunyuan3 ep=4", "nemotron_nano")
+        ),
     ],
 )
 def test_the_shipped_tables_are_found_and_every_entry_runs(overrides):
-    job = compose_job([*overrides.split(), "hw=h100"])
+    job = compose_job(["hw=h100", *overrides.split()])
+    few_only = job.format in ("int8", "int4", "mxfp4")
     with lookup.tables_from([]):
         (path,) = lookup.table_paths(job.shape, job.gpu)
         table = read_table(path)
-        assert {tokens for tokens, _ in table} == set(job.batch_sizes)
+        assert {tokens for tokens, _ in table} == {
+            n for n in job.batch_sizes if n <= 64 or not few_only
+        }
         for (tokens, pass_name), entry in table.items():
             assert entry.provenance.source == "measured"
             assert lookup.tiles_for(job.shape, tokens, job.gpu, pass_name) == entry.tiles

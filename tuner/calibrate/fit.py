@@ -36,7 +36,10 @@ def read_samples(paths: Iterable[Path]) -> list[SampleGroup]:
         problem = Shape(**cell["shape"] | blocks), cell["tokens"], Gpu(**cell["gpu"])
         timed = [(Tile.from_json(tile), us) for tile, us in cell["trials"]]
         groups.append(
-            [Sample(t.cost_class, count_work(cell["gemm"], t, *problem), us) for t, us in timed]
+            [
+                Sample(t.kind.cost_class(t, problem[0]), count_work(cell["gemm"], t, *problem), us)
+                for t, us in timed
+            ]
         )
     return [group for group in groups if group]
 

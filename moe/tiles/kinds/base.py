@@ -100,7 +100,7 @@ class KernelKind(ABC):
     def threaded(self, tile: Tile, shape: Shape) -> bool:
         return not tile.tma and not self.warp_specialized
 
-    def cost_class(self, tile: Tile) -> str:
+    def cost_class(self, tile: Tile, shape: Shape) -> str:
         """Tiles of one class share their constants in the cost model."""
         return self.name
 

@@ -55,7 +55,7 @@ class Blackwell(Grouped):
         """A specialised program takes all registers, to share them out among its warps."""
         return 1 if tile.specialize else super().resident(name, tile, shape, gpu)
 
-    def cost_class(self, tile: Tile) -> str:
+    def cost_class(self, tile: Tile, shape: Shape) -> str:
         """No timings exist to fit, so it borrows from the kernel that is most alike."""
         return "hopper" if tile.specialize else "swapped" if tile.swap else "grouped"
 

@@ -58,7 +58,7 @@ class Grouped(KernelKind):
         idle = max(started - blocks, 0) * columns * (not tile.persistent)
         return Tiling(blocks * columns, idle, steps)
 
-    def cost_class(self, tile: Tile) -> str:
+    def cost_class(self, tile: Tile, shape: Shape) -> str:
         if tile.num_warps < 4:
             return "synchronous"
         return "swapped" if tile.swap and self.sorts else self.name

@@ -113,6 +113,6 @@ class HopperSwap(KernelKind):
         """Here it is the scales themselves that take work, in each of a row's four threads."""
         return 4 * tile.block_n * max(tile.block_k // (shape.scale_block(name)[1] or 1), 1)
 
-    def cost_class(self, tile: Tile) -> str:
+    def cost_class(self, tile: Tile, shape: Shape) -> str:
         """Memory and latency bound the low tiles, and the matrix units the tall ones."""
         return self.name if tile.block_m > 32 else "hopper_swap_low"

@@ -47,4 +47,8 @@ class Vector(KernelKind):
         return weights * FORMATS[shape.format].bits / 32
 
     def threaded(self, tile: Tile, shape: Shape) -> bool:
-        return FORMATS[shape.format].chunk > 8 and not tile.by_chunk
+        return not tile.by_chunk
+
+    def cost_class(self, tile: Tile, shape: Shape) -> str:
+        """Weights that are unpacked bit by bit keep a thread far busier."""
+        return self.name if FORMATS[shape.format].pairs is None else "vector_packed"

@@ -148,6 +148,13 @@ def fp8_experts(device, fields, **quantization):
     return experts.to(device), twin.to(device)
 
 
+def exact_in_fp8(tokens, width):
+    """Rounding would move some values across a clamp, where the gradient jumps."""
+    codes = (torch.randn(tokens, width) * 128).clamp(-448, 448).to(torch.float8_e4m3fn).bfloat16()
+    codes[:, ::32] = 448
+    return codes / 128
+
+
 @pytest.mark.parametrize(
     ("fields", "quantization", "fused"),
     [
@@ -168,7 +175,7 @@ def fp8_experts(device, fields, **quantization):
 )
 def test_fp8_experts_run_in_place_and_pass_gradients_on(fields, quantization, fused, device):
     experts, twin = fp8_experts(device, fields, **quantization)
-    x, (ids, topk_weights) = torch.randn(2, 256, device=device).bfloat16(), routing(2, device)
+    x, (ids, topk_weights) = exact_in_fp8(2, 256).to(device), routing(2, device)
     inputs = x.requires_grad_(), topk_weights.requires_grad_()
     with Calls() as calls:
         output = experts(x, ids, topk_weights)

@@ -25,7 +25,11 @@ def trials(tmp_path):
     shape, truth, lines = shape_of(SIZES), Constants(read=1.4, matrix=2.0, latency=1.1), []
     for name in ("up", "down"):
         for tokens in (32, 512, 8192):
-            tiles = [t for t in plausible(name, shape, tokens, H100) if t.cost_class == "swapped"]
+            tiles = [
+                t
+                for t in plausible(name, shape, tokens, H100)
+                if t.kind.cost_class(t, shape) == "swapped"
+            ]
             times = [time_us(count_work(name, t, shape, tokens, H100), truth) for t in tiles]
             cell = {"gpu": asdict(H100), "shape": asdict(shape), "tokens": tokens, "gemm": name}
             lines.append(
