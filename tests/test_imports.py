@@ -13,7 +13,7 @@ from tests.support.paths import ROOT
 ORDER = {
     "moe": "activations formats < tiles distributed < inputs tables runtime shards"
     " < reference kernels < ops < functional < hf < nn < integrations < __init__",
-    "tuner": "__init__ errors < timing output < workload workers < config < servers < targets"
+    "tuner": "__init__ errors < timing output < workload workers < config < peers < targets"
     " < tune bench serve calibrate < cli < __main__",
 }
 LEVELS = {

@@ -11,7 +11,7 @@ from moe.tables.server_names import NAME, SGLANG, VLLM
 from moe.tiles.gpu import Gpu
 from moe.tiles.limits import pass_refusal
 from moe.tiles.shape import Shape
-from tests.servers.common import ENTRY
+from tests.tuner.targets.common import ENTRY
 
 GPU = Gpu("NVIDIA H200 NVL", "sm_90", 132, 232448, 60 * 2**20, 4.8, 989)
 SHAPE = Shape(4096, 192, 128, 128, 8, True, "fp8", (64, 128), (128, 64))

@@ -15,15 +15,15 @@ from moe.tables.server_names import VLLM
 from moe.tables.table import table_name
 from moe.tiles.gpu import INTERPRETER
 from moe.tiles.limits import pass_refusal
-from tests.servers.common import ENTRY, RECORDED, TRIALS, make_target
 from tests.support.paths import SAMPLES
 from tests.tuner.fakes import LAYER
+from tests.tuner.targets.common import ENTRY, RECORDED, TRIALS, make_target
 from tuner.cli.arguments import translate
 from tuner.config.compose import compose_job
 from tuner.config.job import split_shape
 from tuner.config.typed import for_hydra, unquoted
 from tuner.errors import TunerError
-from tuner.servers.replay import read_trials
+from tuner.targets.server.replay import read_trials
 from tuner.workload.routing import check_routing
 
 SHAPE = split_shape(LAYER, "bf16")

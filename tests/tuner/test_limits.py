@@ -10,10 +10,10 @@ from moe.tables import lookup
 from moe.tables.server_names import VLLM
 from moe.tables.table import table_name
 from moe.tiles.gpu import INTERPRETER
-from tests.servers.common import ENTRY
 from tests.support.paths import ROOT
 from tests.support.processes import run_python
 from tests.tuner.fakes import LAYER
+from tests.tuner.targets.common import ENTRY
 from tuner.config.job import split_shape
 from tuner.config.limits import RANGES
 from tuner.workload.recorded import read_ids

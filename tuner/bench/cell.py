@@ -15,7 +15,7 @@ from tuner.bench.measures import MEASURES, Measure
 from tuner.bench.results import Reading, Row
 from tuner.config.job import Job
 from tuner.errors import TunerError, one_line
-from tuner.servers.backends.common import NotApplicableError
+from tuner.peers.backends.common import NotApplicableError
 from tuner.workers.forked_pool import Wait
 
 Crashes = Mapping[tuple[str, str, str], str]  # by case, measure and contender: what happened

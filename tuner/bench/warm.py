@@ -22,7 +22,7 @@ from tuner.bench.grids import Case
 from tuner.bench.measures import MEASURES
 from tuner.bench.results import Row
 from tuner.errors import TunerError
-from tuner.servers.backends.common import NotApplicableError
+from tuner.peers.backends.common import NotApplicableError
 from tuner.workers.processes import Queue, Worker, WorkerError
 from tuner.workload.batches import Workload
 

@@ -11,10 +11,10 @@ import torch
 from moe.tiles.tile import Tile
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
-from tuner.servers.cost import ServerConstants, predict_us
-from tuner.servers.replay import recorded_jobs
-from tuner.servers.search import next_tiles
-from tuner.targets.vllm import VllmTarget
+from tuner.targets.server.cost import ServerConstants, predict_us
+from tuner.targets.server.replay import recorded_jobs
+from tuner.targets.server.search import next_tiles
+from tuner.targets.server.vllm import VllmTarget
 
 # Round guesses from the hardware. A fit starts here, so that it owes nothing to a shape left out.
 GUESS = ServerConstants(

@@ -12,7 +12,7 @@ from typing import Any
 from tuner.cli.jobs import overrides_of, parser_for
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
-from tuner.targets.vllm import VllmTarget
+from tuner.targets.server.vllm import VllmTarget
 from tuner.timing import Clock, GraphClock, race
 from tuner.tune import PRELOAD
 from tuner.tune.runner import tune

@@ -4,8 +4,8 @@ from tuner.config.job import Job
 from tuner.errors import TunerError
 from tuner.targets.base import Target
 from tuner.targets.moe import MoeTarget
-from tuner.targets.sglang import SglangTarget
-from tuner.targets.vllm import VllmTarget
+from tuner.targets.server.sglang import SglangTarget
+from tuner.targets.server.vllm import VllmTarget
 
 TARGETS: dict[str, type[Target]] = {"moe": MoeTarget, "vllm": VllmTarget, "sglang": SglangTarget}
 

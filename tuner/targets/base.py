@@ -12,7 +12,7 @@ from tuner.timing import Run
 from tuner.workload.batches import Batch
 
 if TYPE_CHECKING:
-    from tuner.targets.advice import Comparison
+    from tuner.targets.server.advice import Comparison
 
 # All that a target needs to run one pass: one tile, or one for each GEMM. It is hashable, can be
 # pickled, and prints well.

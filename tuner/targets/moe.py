@@ -26,9 +26,9 @@ from moe.tiles.ranking import RankedTiles, best, default_tiles, is_proven
 from moe.tiles.tile import Tile
 from tuner.config.job import split_shape
 from tuner.errors import TunerError
-from tuner.targets.advice import BACKENDS, in_vllm
 from tuner.targets.base import LAYER, PACKED, Cell, Choice, Result, Target, Variant
-from tuner.targets.launch import export
+from tuner.targets.server.advice import BACKENDS, in_vllm
+from tuner.targets.server.launch import export
 from tuner.targets.shortlist import TileSet, diagonal, shortlists
 from tuner.timing import Run
 from tuner.workload.batches import Batch

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from tuner.targets.advice import TOKENS, Comparison
 from tuner.targets.base import Cell, Choice, Result
+from tuner.targets.server.advice import TOKENS, Comparison
 from tuner.tune.search import Race, Timer, Trial
 
 

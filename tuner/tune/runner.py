@@ -10,8 +10,8 @@ from itertools import starmap
 from tuner.config.job import Job
 from tuner.errors import TunerError
 from tuner.targets import get_target
-from tuner.targets.advice import Comparison
 from tuner.targets.base import LAYER, Cell, Choice, Result, Target
+from tuner.targets.server.advice import Comparison
 from tuner.timing import Clock, GraphClock
 from tuner.tune import report
 from tuner.tune.compare import compare

@@ -21,7 +21,7 @@ from tuner.bench.grids import TOKENS, cases, heats
 from tuner.bench.measures import MEASURES
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
-from tuner.servers.backends.common import NotApplicableError
+from tuner.peers.backends.common import NotApplicableError
 from tuner.targets.base import Cell, Result
 from tuner.targets.moe import MoeTarget, TileSet
 

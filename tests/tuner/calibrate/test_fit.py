@@ -9,8 +9,8 @@ import pytest
 from moe.tiles import cost
 from moe.tiles.cost import Constants, time_us
 from moe.tiles.work import count_work
-from tests.servers.common import TRIALS
 from tests.support.tiles import GPUS
+from tests.tuner.targets.common import TRIALS
 from tuner.calibrate import __main__ as command
 from tuner.calibrate.fit import fit, read_samples, regret
 from tuner.calibrate.sweep import plausible, shape_of

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.servers.test_targets import SGLANG_NAMES, VLLM_NAMES
+from tests.tuner.targets.test_targets import SGLANG_NAMES, VLLM_NAMES
 from tuner.cli import arguments
 from tuner.cli.arguments import translate
 from tuner.config.compose import compose_job

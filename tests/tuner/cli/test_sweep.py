@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from tests.servers.common import TRIALS
 from tests.support.processes import run_python
+from tests.tuner.targets.common import TRIALS
 from tuner.cli.sweep import visible_gpus
 
 SWEEP = (

@@ -4,7 +4,7 @@ from types import ModuleType
 from typing import Any
 
 from tuner.bench.contenders.base import Contender
-from tuner.servers.backends import cutlass, deep_gemm, flashinfer, humming, marlin, triton_kernels
+from tuner.peers.backends import cutlass, deep_gemm, flashinfer, humming, marlin, triton_kernels
 
 
 def _contender(backend: ModuleType, **options: Any) -> Contender:

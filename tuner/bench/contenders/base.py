@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tuner.bench.grids import Case
 from tuner.config.job import Job
-from tuner.servers.backends.common import Entries
+from tuner.peers.backends.common import Entries
 from tuner.timing import Run
 from tuner.workload.batches import Batch, Call
 from tuner.workload.gradients import output_gradient

@@ -10,7 +10,7 @@ from moe.activations import Activation
 from moe.reference import activate
 from tuner.bench.contenders.base import Contender, Entries, Problem
 from tuner.config.job import Job
-from tuner.servers.backends.common import NotApplicableError
+from tuner.peers.backends.common import NotApplicableError
 from tuner.workload.batches import Call
 
 

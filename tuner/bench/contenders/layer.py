@@ -20,7 +20,7 @@ from moe.reference import plain_route
 from tuner.bench.contenders import vllm
 from tuner.bench.contenders.base import Entries, Problem
 from tuner.bench.contenders.ours import MOE
-from tuner.servers.backends.common import NotApplicableError, vllm_module
+from tuner.peers.backends.common import NotApplicableError, vllm_module
 from tuner.timing import Run
 
 TopK = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # (x, logits) -> weights, ids, ...

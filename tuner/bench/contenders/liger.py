@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moe.runtime.compile import autotuned_kernels, every_configuration
 from tuner.bench.contenders.base import Contender, Entries, Problem
-from tuner.servers.backends.common import NotApplicableError
+from tuner.peers.backends.common import NotApplicableError
 
 
 @cache

@@ -10,7 +10,7 @@ from moe.inputs import DIFFERENTIABLE, LoRA
 from tuner.bench.contenders.base import Contender, Entries, Problem, Step, leaf, leaves_of
 from tuner.bench.contenders.ours import call_experts, dry_run_step
 from tuner.config.job import Job
-from tuner.servers.backends.common import require, require_package
+from tuner.peers.backends.common import require, require_package
 from tuner.workload.batches import Call
 
 _SCALE = 2.0  # alpha over the rank

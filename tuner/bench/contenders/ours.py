@@ -17,7 +17,7 @@ from moe.tiles.invariant import WITHOUT_MATRIX_UNITS, invariant_tiles
 from moe.tiles.kinds import UNSORTED
 from tuner.bench import meters
 from tuner.bench.contenders.base import Contender, Entries, Problem, Step, leaf, leaves_of
-from tuner.servers.backends.common import require
+from tuner.peers.backends.common import require
 from tuner.targets.base import Cell
 from tuner.targets.moe import MoeTarget, TileSet
 from tuner.timing import Run

@@ -11,7 +11,7 @@ from moe.inputs import Routing
 from tuner import timing
 from tuner.bench.contenders.base import Contender, Entries, Problem, Step, leaf
 from tuner.config.job import Job
-from tuner.servers.backends import common
+from tuner.peers.backends import common
 from tuner.workload.batches import Call
 
 

@@ -14,10 +14,10 @@ from moe.tables.server_names import VLLM
 from moe.tiles.tile import Tile
 from tuner.bench.contenders.base import Contender, Entries, Problem
 from tuner.config.job import Job
-from tuner.servers import cost
-from tuner.servers.backends.common import NotApplicableError, vllm_module
-from tuner.servers.common import ServerTile
-from tuner.servers.vllm import VllmExperts
+from tuner.peers.backends.common import NotApplicableError, vllm_module
+from tuner.peers.common import ServerTile
+from tuner.peers.vllm import VllmExperts
+from tuner.targets.server import cost
 
 _KNOWN_TILES = Path(__file__).with_name("vllm_tiles.json")
 

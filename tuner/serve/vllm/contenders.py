@@ -13,7 +13,7 @@ from tuner.config.serve import BACKENDS
 from tuner.errors import TunerError
 from tuner.serve.vllm.model import DTYPES, Model
 from tuner.serve.vllm.server import HOST
-from tuner.targets.vllm import VllmTarget
+from tuner.targets.server.vllm import VllmTarget
 
 _SPECIAL_TOKENS = 16  # room for those that a tokenizer adds
 _BLOCK = 128  # tokens in a block of the KV cache: 64 by default, 128 for some attention kernels

@@ -14,7 +14,7 @@ from tuner.serve.vllm import client
 from tuner.serve.vllm.contenders import Contender
 from tuner.serve.vllm.report import FIGURES
 from tuner.serve.vllm.server import HOST, Server, StartError, free_ports
-from tuner.targets.vllm import VllmTarget
+from tuner.targets.server.vllm import VllmTarget
 from tuner.workers.processes import Worker, WorkerError
 
 _ROUND_TIMEOUT_S = 3600

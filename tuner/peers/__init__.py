@@ -1,0 +1,1 @@
+"""Calls the kernels that ours are compared with, for the targets and the benchmarks."""

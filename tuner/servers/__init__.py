@@ -1,1 +1,0 @@
-"""All that calls or imitates vLLM and SGLang, for the targets and the benchmarks."""

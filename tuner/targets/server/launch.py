@@ -1,0 +1,38 @@
+"""What the servers' launch commands share."""
+
+import shlex
+from pathlib import Path
+
+from moe.tables.files import user_path
+from tuner.config.job import Job
+from tuner.peers.formats import SERVER_FORMATS
+
+_WNA16_METHODS = (None, "awq", "gptq")  # With no checkpoint to read, these are the usual ones.
+
+
+def export(variable: str, folder: Path) -> str:
+    return f"export {variable}={shlex.quote(str(folder.resolve()))}"
+
+
+def model_word(job: Job) -> str:
+    """The checkpoint as a server takes it, or a placeholder."""
+    if not job.hf_model:
+        return "MODEL"
+    path = user_path(job.hf_model)
+    local = path.parent if path.is_file() else path
+    return shlex.quote(str(local.resolve()) if local.is_dir() else job.hf_model)
+
+
+def needs_wna16(job: Job) -> bool:
+    """AWQ and GPTQ weights reach a server's Triton kernel only by `--quantization moe_wna16`."""
+    method = job.quantization.method
+    return SERVER_FORMATS[job.format].grouped and (method and str(method).lower()) in _WNA16_METHODS
+
+
+def wna16_notes(job: Job, otherwise: str) -> list[str]:
+    if not needs_wna16(job) or job.quantization.method:
+        return []
+    return [
+        "--quantization moe_wna16 is for AWQ and GPTQ checkpoints. For one in compressed-tensors, "
+        f"{otherwise}."
+    ]
