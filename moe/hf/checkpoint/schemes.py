@@ -41,6 +41,11 @@ def choose_decoder(rules: Rules, module: str, packed: bool = True) -> Decoder | 
         return None
     if settings is None:
         refuse(f"{rules.method} with no rule for the quantised {module}")
+    return make_decoder(settings)
+
+
+def make_decoder(settings: Settings) -> Decoder:
+    """The decoder for a matrix whose own settings these are."""
     check_method(settings["quant_method"])
     return _METHODS[settings["quant_method"]](settings)
 
@@ -51,7 +56,16 @@ def check_method(method: Any) -> None:
 
 
 def read_format(source: Any) -> str | None:
-    """The format that a model's routed experts load in; None if they are unquantised.
+    """The format that a model's routed experts load in; None if they are unquantised."""
+    if (settings := read_expert_settings(source)) is None:
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They are about loading.
+        return make_decoder(settings).format
+
+
+def read_expert_settings(source: Any) -> Settings | None:
+    """The quantisation settings of a model's routed experts; None if they are unquantised.
 
     No weights are opened, so the rules are asked about the usual names in a middle layer.
     """
@@ -64,10 +78,7 @@ def read_format(source: Any) -> str | None:
     modules = modules or [f"model.layers.{layer}.{name}" for name in _USUAL_EXPERTS]
     if any(map(rules.leaves_out, modules)):
         return None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # They are about loading.
-        found = (choose_decoder(rules, module, packed=False) for module in modules)
-        return next((decoder.format for decoder in found if decoder), None)
+    return next(filter(None, (rules.of(module, packed=False) for module in modules)), None)
 
 
 def fp8_format(config: Settings) -> str:

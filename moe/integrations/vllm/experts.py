@@ -20,8 +20,8 @@ from vllm.platforms import current_platform
 from moe.formats.fp8 import DTYPES as FP8_DTYPES
 from moe.formats.weight import QuantizedWeight, Weight
 from moe.functional import fused_experts, gather_experts, warmup_experts
+from moe.integrations.serving.expert_map import local_ids
 from moe.integrations.vllm import activations
-from moe.integrations.vllm.expert_map import local_ids
 from moe.integrations.vllm.plugin import NAMES
 from moe.runtime.launch import INTERPRETED
 from moe.tables.lookup import table_paths

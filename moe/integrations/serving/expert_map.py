@@ -1,4 +1,4 @@
-"""From vLLM's global expert ids to this rank's, in one launch where PyTorch would take four."""
+"""From a server's global expert ids to this rank's, in one launch where PyTorch would take four."""
 
 import torch
 import triton

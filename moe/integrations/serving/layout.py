@@ -1,0 +1,25 @@
+"""The layout that the fast kernels take: gate rows before up rows, and whole 16-byte loads."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from moe.formats.registry import FORMATS
+
+_LEAST_INTERMEDIATE = 16  # `hopper_swap` takes multiples of it.
+
+
+def padded_intermediate(format: str, size: int) -> int:
+    """A rank's intermediate size, as the back ends pad it with zeros for a weight-only format."""
+    if FORMATS[format].scaling is None or format.startswith("fp8"):
+        return size
+    group = (FORMATS[format].block or (0, 0))[1] if format.startswith("mx") else 1
+    unit = math.lcm(_LEAST_INTERMEDIATE, FORMATS[format].chunk, group)
+    return -(-size // unit) * unit
+
+
+def deinterleave_(tensor: Tensor) -> None:
+    """Reorder [E, 2I, ...] in place, from rows that alternate gate, up to the gate's rows first."""
+    for expert in tensor:  # One at a time bounds the copy.
+        expert.copy_(torch.cat((expert[0::2], expert[1::2])))
