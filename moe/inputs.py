@@ -132,19 +132,18 @@ def _lora(a: Tensor | None, b: Tensor | None, scale: float) -> LoRA | None:
     return None if a is None or b is None else LoRA(a, b, scale)
 
 
-class Gradients(NamedTuple):
-    x: Tensor | None = None
-    topk_weights: Tensor | None = None
-    gate_up: Tensor | None = None
-    down: Tensor | None = None
-    gate_up_bias: Tensor | None = None
-    down_bias: Tensor | None = None
-
-
 # Every input that can have a gradient. Past the first two, they are fields of `FlatExperts`.
 DIFFERENTIABLE = (
-    *Gradients._fields,
-    *("gate_up_lora_a", "gate_up_lora_b", "down_lora_a", "down_lora_b"),
+    "x",
+    "topk_weights",
+    "gate_up",
+    "down",
+    "gate_up_bias",
+    "down_bias",
+    "gate_up_lora_a",
+    "gate_up_lora_b",
+    "down_lora_a",
+    "down_lora_b",
 )
 
 

@@ -11,7 +11,7 @@ from tests.support.paths import ROOT
 
 # A part imports only from its left. Parts between two `<` do not import each other.
 ORDER = {
-    "moe": "activations formats < tiles distributed < inputs tables runtime shards"
+    "moe": "torch_compat < activations formats < tiles distributed < inputs tables runtime shards"
     " < reference kernels < ops < functional < hf < nn < integrations < __init__",
     "tuner": "__init__ errors < timing output < workload workers < config < peers < targets"
     " < tune bench serve calibrate < cli < __main__",

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from moe import torch_compat
+
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
 EP_MODES = ("all_reduce", "all_to_all")
-_COLLECTIVES = torch.ops._c10d_functional
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
@@ -42,7 +43,7 @@ class Group(NamedTuple):
         """The global ranks."""
         if self.size == 1:
             return {torch.distributed.get_rank()}
-        group = torch.distributed.distributed_c10d._resolve_process_group(self.name)  # type: ignore[arg-type]
+        group = torch_compat.resolve_process_group(self.name)
         return set(torch.distributed.get_process_group_ranks(group))
 
     def share(self, tensor: _Optional) -> _Optional:
@@ -78,8 +79,8 @@ class Group(NamedTuple):
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite it with the first rank's. As bytes, since back ends lack the 8-bit floats."""
         if self.size > 1:
-            sent = _COLLECTIVES.broadcast(tensor.reshape(-1).view(torch.uint8), 0, self.name)
-            tensor.copy_(_COLLECTIVES.wait_tensor(sent).view(tensor.dtype).view_as(tensor))
+            sent = torch_compat.broadcast(tensor.reshape(-1).view(torch.uint8), 0, self.name)
+            tensor.copy_(torch_compat.wait_tensor(sent).view(tensor.dtype).view_as(tensor))
 
     def join(self, tensor: Tensor, dim: int, parts: int) -> Tensor:
         """The whole, from each rank's slice of its `parts` along `dim`. It has no gradient."""
@@ -167,8 +168,8 @@ def add_in_order(terms: Tensor) -> Tensor:
 
 
 def _gather(tensor: Tensor, group: str, size: int) -> Tensor:
-    gathered = _COLLECTIVES.all_gather_into_tensor(tensor.contiguous()[None], size, group)
-    return _COLLECTIVES.wait_tensor(gathered)
+    gathered = torch_compat.all_gather(tensor.contiguous()[None], size, group)
+    return torch_compat.wait_tensor(gathered)
 
 
 def _sum(tensor: Tensor, group: str, gathered: int) -> Tensor:
@@ -178,12 +179,12 @@ def _sum(tensor: Tensor, group: str, gathered: int) -> Tensor:
 
 
 def _all_reduce(tensor: Tensor, group: str) -> Tensor:
-    return _COLLECTIVES.wait_tensor(_COLLECTIVES.all_reduce(tensor.contiguous(), "sum", group))
+    return torch_compat.wait_tensor(torch_compat.all_reduce(tensor.contiguous(), "sum", group))
 
 
 def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
-    arriving = _COLLECTIVES.all_to_all_single(rows.contiguous(), received, sent, group)
-    return _COLLECTIVES.wait_tensor(arriving)
+    arriving = torch_compat.all_to_all(rows.contiguous(), received, sent, group)
+    return torch_compat.wait_tensor(arriving)
 
 
 def _check_first_order() -> None:

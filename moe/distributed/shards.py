@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe.torch_compat import make_wrapper_subclass
+
 
 class Cut(NamedTuple):
     """Slice `rank` of `ranks` along `dim`, from each of the `parts` that make it up."""
@@ -58,11 +60,10 @@ class Shard(Tensor):
 
     local: Tensor
     cuts: Cuts
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, local: Tensor, cuts: Cuts) -> "Shard":
         shape = whole_shape(local.shape, cuts)
-        shard = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        shard = make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
         shard.local, shard.cuts = local, cuts
         return shard
 

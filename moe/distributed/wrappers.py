@@ -5,6 +5,7 @@ overwrite one rank's experts with another's, or average their gradients. torch's
 stopped as they take such tensors, and `prepare_for_ddp` makes DDP leave them alone.
 """
 
+import sys
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from itertools import chain
@@ -18,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from moe import torch_compat
 from moe.distributed.groups import Group
 
 if TYPE_CHECKING:
@@ -48,7 +50,7 @@ def prepare_for_ddp(model: _Model, replicas: "ProcessGroup | DeviceMesh | None" 
             raise ValueError(
                 f"replicas holds the ranks {common}, which split a layer: pass {_REPLICAS}"
             )
-    ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    ignored = torch_compat.ignored_by_ddp(model)
     for prefix, module in parts.items():
         module.replicas, tensors = group, module.stored()
         cut = {name for name in tensors if module.cuts(name)}
@@ -62,7 +64,7 @@ def prepare_for_ddp(model: _Model, replicas: "ProcessGroup | DeviceMesh | None" 
             if tensor.requires_grad:
                 hook = partial(_average, group if own else Group(), module.split.token_group.size)
                 _gradient_hooks[tensor] = tensor.register_hook(hook)
-    model._ddp_params_and_buffers_to_ignore = ignored  # type: ignore[assignment]
+    torch_compat.ignore_in_ddp(model, ignored)
     return model
 
 
@@ -93,9 +95,11 @@ def _install_hooks() -> None:
 
 
 def _check_adoption(parent: nn.Module, name: str, child: Any) -> None:
-    if name == "module" and isinstance(parent, DistributedDataParallel):
+    if child is None:
+        return
+    if isinstance(parent, DistributedDataParallel):
         _check_ddp(parent, child)
-    elif name == "_fsdp_wrapped_module":
+    elif _is_fsdp1(parent):
         _check_fsdp1(parent, child)
 
 
@@ -104,7 +108,7 @@ def _check_ddp(wrapper: Any, model: nn.Module) -> None:
     named = chain(model.named_parameters(), model.named_buffers())
     taken = (tensor for name, tensor in named if name not in wrapper.parameters_to_ignore)
     remedy = f"pass it moe.prepare_for_ddp(model), or wrap over {_REPLICAS}"
-    for module, name in _owners(chain(taken, wrapper._delay_all_reduce_params)):
+    for module, name in _owners(chain(taken, torch_compat.delayed_by_ddp(wrapper))):
         _check(module, name, ranks, "DistributedDataParallel", remedy)
     for module, name in _owners(model.parameters()):
         if module.replicas is None:
@@ -126,12 +130,18 @@ def _check_ddp(wrapper: Any, model: nn.Module) -> None:
             )
 
 
+def _is_fsdp1(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # It is slow to import.
+    return isinstance(module, getattr(fsdp, "FullyShardedDataParallel", ()))
+
+
 def _check_fsdp1(wrapper: Any, model: nn.Module) -> None:
-    inner = (module for module in model.modules() if hasattr(module, "_fsdp_wrapped_module"))
-    spared = {t for module in (*inner, *wrapper._ignored_modules) for t in _tensors(module)}
-    taken = set(_tensors(model)) - spared - wrapper._ignored_params
+    inner = filter(_is_fsdp1, model.modules())
+    ignored_modules, ignored_parameters = torch_compat.ignored_by_fsdp1(wrapper)
+    spared = {t for module in (*inner, *ignored_modules) for t in _tensors(module)}
+    taken = set(_tensors(model)) - spared - ignored_parameters
     remedy = "first wrap the layer alone, with a process_group of " + _REPLICAS
-    for group in filter(None, (wrapper.process_group, vars(wrapper).get("_inter_node_pg"))):
+    for group in torch_compat.groups_of_fsdp1(wrapper):
         for module, name in _owners(taken):
             _check(module, name, _ranks(group), "FullyShardedDataParallel", remedy)
 

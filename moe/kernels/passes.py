@@ -8,7 +8,7 @@ from torch import Tensor
 from moe.activations import IDENTITY
 from moe.formats.base import Projection
 from moe.formats.device.operands import Rows
-from moe.inputs import Experts, Gradients, LoRA, Routing, differentiable
+from moe.inputs import Experts, LoRA, Routing
 from moe.kernels import lora
 from moe.kernels.combine import combine
 from moe.kernels.down import project_and_combine, project_down
@@ -74,21 +74,6 @@ def _hidden(
 
 def empty_saved(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
     return x.new_empty(routing.ids.numel(), experts.gate_up.values.shape[1])
-
-
-def backward(
-    grad_out: Tensor,
-    x: Tensor,
-    saved: Tensor,
-    routing: Routing,
-    experts: Experts,
-    tiles: Tiles,
-    gpu: Gpu,
-    wanted: Collection[str] = Gradients._fields,
-) -> Gradients:
-    """`gradients`, without the adapters'."""
-    present = differentiable(x, routing, experts).keys() & wanted
-    return Gradients(**gradients(grad_out, x, saved, routing, experts, tiles, gpu, present))
 
 
 def gradients(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moe.distributed.groups import Split
-from moe.ops.derivatives import is_mapping, needs_twin
+from moe.ops.derivatives import is_mapping, needs_reference
 
 
 def flatten_call(
@@ -15,7 +15,7 @@ def flatten_call(
         raise ValueError(f"x is a {type(x).__name__}: pass a tensor [..., {hidden_size}]")
     if x.dim() == 0 or x.shape[-1] != hidden_size:
         raise ValueError(f"x has shape {list(x.shape)}: expected [..., {hidden_size}]")
-    if split.size > 1 and not torch.compiler.is_compiling() and (needs_twin() or is_mapping()):
+    if split.size > 1 and not torch.compiler.is_compiling() and (needs_reference() or is_mapping()):
         raise RuntimeError(
             "a split MoELayer has no forward-mode derivative and no torch.func transforms: use "
             "backward(), or a layer that is not split"

@@ -15,11 +15,11 @@ from moe.hf.config import keywords
 from moe.inputs import Rule
 from moe.nn.call import flatten_call
 from moe.nn.latent import LatentProjections
-from moe.nn.load import in_backward
 from moe.nn.routed_experts import RoutedExperts
 from moe.nn.router import Router, RouterOutput, RouterStats
 from moe.nn.shared_experts import SharedExperts
 from moe.nn.warmup import compile_kernels
+from moe.torch_compat import in_backward
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

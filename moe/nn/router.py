@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._composable_state import _get_module_state
 
 from moe.distributed.groups import Group, Split
 from moe.distributed.split_module import (
@@ -18,10 +17,11 @@ from moe.distributed.split_module import (
 from moe.formats.registry import PLAIN
 from moe.inputs import Rule
 from moe.nn.dense import autocast_dtype, linear
-from moe.nn.load import add_load, count_picks
+from moe.nn.expert_load import add_load, count_picks
 from moe.ops.linear import invariant_linear, wide_logits
 from moe.ops.route import route
 from moe.reference import EPSILON, SCORINGS, score
+from moe.torch_compat import is_sharded_alone
 
 
 class RouterOutput(NamedTuple):
@@ -160,7 +160,7 @@ class Router(SplitModule):
         if not hasattr(new, "to_local") or hasattr(whole, "to_local") or not new.requires_grad:
             return False
         wide = new.dtype == whole.dtype == self.logits_dtype == torch.float32 != self.layer_dtype
-        return wide and _get_module_state(self) is None  # Sharded by itself, it may stay fp32.
+        return wide and not is_sharded_alone(self)  # Sharded by itself, it may stay fp32.
 
     def _logits(self, x: Tensor) -> Tensor:
         share, dtype = self.split.token_group.share, self.logits_dtype

@@ -1,4 +1,4 @@
-"""The kernels give first derivatives in reverse mode. Every other kind takes the PyTorch twins."""
+"""The kernels give first derivatives in reverse mode. Every other kind runs `moe.reference`."""
 
 import logging
 from functools import cache
@@ -6,29 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch.autograd import forward_ad
+
+from moe.torch_compat import in_forward_mode, in_transform, is_batched
 
 
-def needs_twin() -> bool:
+def needs_reference() -> bool:
     """Whether forward mode, or a `torch.func` transform that differentiates, is at work."""
-    if forward_ad._current_level >= 0:
-        return True
-    return torch._C._are_functorch_transforms_active() and _within("Grad")
+    return in_forward_mode() or in_transform("Grad")
 
 
-def gradient_needs_twin(grad: Tensor) -> bool:
+def gradient_needs_reference(grad: Tensor) -> bool:
     """Within a backward pass: whether its results will be differentiated, or are batched."""
-    return (
-        torch.is_grad_enabled()
-        or needs_twin()
-        or is_mapping()
-        or _functorch.is_legacy_batchedtensor(grad)
-    )
+    return torch.is_grad_enabled() or needs_reference() or is_mapping() or is_batched(grad)
 
 
 def needs_gradient(*tensors: Any) -> bool:
-    """Of these tensors or Nones. Under vmap a tensor hides whether it needs one."""
+    """Whether any of these tensors or Nones may need one. Under vmap a tensor does not tell."""
     return torch.is_grad_enabled() and (
         any(t is not None and t.requires_grad for t in tensors) or is_mapping()
     )
@@ -36,17 +29,11 @@ def needs_gradient(*tensors: Any) -> bool:
 
 def is_mapping() -> bool:
     """Whether `torch.vmap` is at work."""
-    return torch._C._are_functorch_transforms_active() and _within("Vmap")
-
-
-def _within(transform: str) -> bool:
-    if torch.compiler.is_compiling():  # The stack cannot be traced, and the twins suit them all.
-        return True
-    return any(level.key().name == transform for level in _functorch.get_interpreter_stack())
+    return in_transform("Vmap")
 
 
 @cache
-def report_twin() -> None:
+def report_reference() -> None:
     logging.getLogger("moe").warning(
         "create_graph=True, forward mode, batched gradients and torch.func run the experts in "
         "plain PyTorch, which is much slower than the kernels"

@@ -16,11 +16,11 @@ from moe.inputs import DIFFERENTIABLE, Experts, FlatExperts, Routing
 from moe.kernels.passes import empty_saved
 from moe.ops import dispatch, flops
 from moe.ops.derivatives import (
-    gradient_needs_twin,
+    gradient_needs_reference,
     is_mapping,
     needs_gradient,
-    needs_twin,
-    report_twin,
+    needs_reference,
+    report_reference,
 )
 from moe.ops.library import define, is_dense, runs_kernels, schema_of
 
@@ -35,14 +35,14 @@ def run_experts(x: Tensor, routing: Routing, experts: Experts, out: Tensor | Non
     args = x, *routing, *experts.flatten()
     training = needs_gradient(*[args[place] for place in _PLACES])
     if out is not None:
-        if training or needs_twin() or needs_gradient(out):
+        if training or needs_reference() or needs_gradient(out):
             raise ValueError(
                 "out= is for inference, and a gradient is needed here: leave it out, or call "
                 "under torch.no_grad()"
             )
         _call_into(out, *args)
         return out
-    if needs_twin():
+    if needs_reference():
         return _twin(x, routing, experts).to(x.dtype)
     if training:
         return _call_saving(*args)[0]
@@ -52,7 +52,7 @@ def run_experts(x: Tensor, routing: Routing, experts: Experts, out: Tensor | Non
 def _twin(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
     compiling = torch.compiler.is_compiling()
     if not compiling and x.is_cuda:
-        report_twin()
+        report_reference()
     function = reference.dense_forward if compiling or is_mapping() else reference.forward
     return function(x, routing, experts)
 
@@ -130,7 +130,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor |
     wanted = [place < len(needed) and needed[place] for place in _PLACES]
     if grad_out is None or not any(wanted):
         return (None,) * len(needed)
-    if gradient_needs_twin(grad_out):
+    if gradient_needs_reference(grad_out):
         names = tuple(compress(DIFFERENTIABLE, wanted))
         inputs = grad_out, *_unpack(*args), names, _twin, torch.is_grad_enabled()
         gradients = reference.backward(*inputs).values()

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.utils.flop_counter import register_flop_formula
 
 from moe.ops.derivatives import needs_gradient
 from moe.runtime.launch import INTERPRETED
+from moe.torch_compat import operators_are_watched, quick_apply
 
 _LIBRARY = torch.library.Library("moe", "FRAGMENT")
 _ALREADY_CURRENT = nullcontext()
@@ -96,22 +96,15 @@ def _with_gradient(name: str, real: _Function, keep: _Function, backward: _Funct
         return output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"moe_{name}", (torch.autograd.Function,), methods)
-    # `function.apply` adds only what `torch.func` needs, and takes long over so many arguments.
-    apply, unwrap = super(torch.autograd.Function, function).apply, _functorch.unwrap_if_dead
-    return lambda *args: apply(*[unwrap(arg) if type(arg) is Tensor else arg for arg in args])
+    return quick_apply(type(f"moe_{name}", (torch.autograd.Function,), methods))
 
 
 def _needs_dispatcher(args: tuple[Any, ...]) -> bool:
-    """For a mode, a transform, a tracer, the profiler, a tensor subclass, or another device."""
-    return bool(
+    """Whether the call has a tensor subclass or another device, or something is watching it."""
+    return (
         not _ORDINARY.issuperset(map(type, args))
         or not (args[0].is_cuda or (INTERPRETED and args[0].is_cpu))
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
+        or operators_are_watched()
     )
 
 

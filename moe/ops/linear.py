@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe.kernels.linear import linear
 from moe.ops import flops
-from moe.ops.derivatives import needs_twin
+from moe.ops.derivatives import needs_reference
 from moe.ops.dispatch import run_by_token
 from moe.ops.library import define_pair, runs_kernels
 from moe.tiles.gpu import Gpu
@@ -17,7 +17,7 @@ from moe.tiles.invariant import linear_tile
 
 def wide_logits(x: Tensor, weight: Tensor) -> Tensor:
     """[T, H] by [E, H], of one dtype -> [T, E] in fp32, without rounding to that dtype between."""
-    if needs_twin():
+    if needs_reference():
         return _twin(x, weight, torch.float32)
     return _call_wide(x, weight)
 
@@ -34,7 +34,7 @@ def invariant_linear(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None
             "expected [T, K] and [N, K] of one dtype"
         )
     dtype = x.dtype if dtype is None else dtype
-    if needs_twin():
+    if needs_reference():
         return _twin(x, weight, dtype)
     return _call_invariant(x, weight, dtype)
 

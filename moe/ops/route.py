@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe.inputs import Rule
 from moe.kernels import route as kernel
-from moe.ops.derivatives import gradient_needs_twin, needs_twin
+from moe.ops.derivatives import gradient_needs_reference, needs_reference
 from moe.ops.dispatch import run_by_token
 from moe.ops.library import define, define_pair, dense, runs_kernels
 from moe.reference import plain_route, pull_back
@@ -22,7 +22,7 @@ def route(
 
     A given id outside 0..E-1 weighs 0.
     """
-    if needs_twin():
+    if needs_reference():
         return plain_route(logits, bias, rule, ids)
     if ids is not None:
         return ids, _call_weigh(logits, ids, *rule)
@@ -87,7 +87,7 @@ def _keep_routing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _routing_gradient(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     (logits, ids), rule, grad = ctx.saved_tensors, ctx.rule, grads[-1]
-    if grad is not None and gradient_needs_twin(grad):
+    if grad is not None and gradient_needs_reference(grad):
         grad = _twin_gradient(grad, logits, ids, rule, torch.is_grad_enabled())
     elif grad is not None:
         grad = _call_backward(grad, logits, ids, *rule)

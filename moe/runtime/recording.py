@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe.runtime.launch import INTERPRETED, diverted, run_now
+from moe.torch_compat import TorchDispatchMode
 
 _ALLOCATIONS = {
     getattr(torch.ops.aten, name)
@@ -36,6 +36,8 @@ class Recording(NamedTuple):
 
 def record(function: Callable[..., Any], examples: Sequence[Tensor | None]) -> Recording:
     """Call `function` on meta tensors. It must do nothing but allocate, take views and launch."""
+    if TorchDispatchMode is None:
+        raise AttributeError(f"torch {torch.__version__} has moved its TorchDispatchMode")
     launches: list[Launch] = []
     with diverted(partial(_record, launches)), _OnlyAllocationsAndViews():
         return Recording(examples, launches, function(*examples))
@@ -71,7 +73,7 @@ class _Interpreted:
         return partial(run_now, self._kernel, grid, self._options)
 
 
-class _OnlyAllocationsAndViews(TorchDispatchMode):
+class _OnlyAllocationsAndViews(TorchDispatchMode or object):  # type: ignore[misc]
     """Refuses the tensor operations that a replay would drop."""
 
     @classmethod

@@ -12,16 +12,12 @@ by the plan, and be right under a larger count's grid and hints.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from moe.runtime.launch import INTERPRETED
 from moe.runtime.recording import Launch, Recording, record
 from moe.runtime.starter import Encoding, current_stream, starter
-
-# (sizes, strides, dtype), on the current device. Inductor's, which skip the dispatcher.
-_guards: Any = torch._C._dynamo.guards
-_empty_on_cpu, _empty_on_gpu = _guards._empty_strided_cpu, _guards._empty_strided_cuda
+from moe.torch_compat import empty_on_cpu, empty_on_gpu
 
 
 class _UnlikeError(Exception):
@@ -53,7 +49,7 @@ class Tape:
 
     def __call__(self, inputs: Sequence[Any], tokens: int) -> Any:
         first = inputs[0]
-        allocate = _empty_on_gpu if first.is_cuda else _empty_on_cpu
+        allocate = empty_on_gpu if first.is_cuda else empty_on_cpu
         return self._replay(current_stream(first), allocate, tokens, *inputs)
 
 
@@ -107,10 +103,10 @@ class _Script:
         start, handles, encodings = starter(launch.binary)
         upcoming = iter(encodings)
         args = [
-            self._descriptor(arg, twin, upcoming)
+            self._descriptor(arg, lower, upcoming)
             if hasattr(arg, "block_shape")  # of Triton's or of Gluon's
-            else self._items([arg], [twin])
-            for arg, twin in zip(launch.args, other.args, strict=True)
+            else self._items([arg], [lower])
+            for arg, lower in zip(launch.args, other.args, strict=True)
         ]
         grid, fixed = self._items(launch.grid, other.grid), self._items(handles, handles)
         return f"{self._object(start)}({grid}stream, {fixed}{''.join(args)})"
@@ -131,7 +127,7 @@ class _Script:
 
     def _plan_buffer(self, name: str, uses: list[_Use], result: tuple[Tensor, ...] | None) -> None:
         (first, tensor, other), last = uses[0], uses[-1][0]
-        shifts = any(_offset(view) != _offset(twin) for _, view, twin in uses)
+        shifts = any(_offset(view) != _offset(lower) for _, view, lower in uses)
         if shifts and (result or name in self._inputs):
             raise _UnlikeError
         if not INTERPRETED:
@@ -144,7 +140,7 @@ class _Script:
             numbers = *zip(*shapes, strict=True), *zip(*strides, strict=True)
             if any(a != b and not self._factor(a, b) for a, b in numbers):
                 raise _UnlikeError
-        else:  # Its views stay where they are at the top, so if they shift it keeps that size.
+        else:  # Views keep their offsets at the top count, so if those vary, allocate for it.
             views = tensor, tensor if shifts else other
             shapes = [(t.untyped_storage().nbytes() // t.element_size(),) for t in views]
             strides = [(1,), (1,)]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from moe.inputs import Gradients
+from moe.inputs import DIFFERENTIABLE
 from moe.kernels import passes
 from moe.ops import replay
 from moe.reference import relative_error
@@ -134,4 +134,4 @@ def test_autocast_trains_fp32_tensors(device):
 def test_the_plain_path_has_the_same_gradients(monkeypatch):
     monkeypatch.setattr("moe.ops.library.INTERPRETED", False)
     case = make_case("cpu", bias=True, routing="absent").trainable()
-    assert tuple(check_training(case)) == Gradients._fields
+    assert tuple(check_training(case)) == DIFFERENTIABLE[:6]

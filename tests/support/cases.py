@@ -12,7 +12,7 @@ import moe
 from moe import reference
 from moe.activations import ACTIVATIONS
 from moe.functional import gather_experts
-from moe.inputs import Gradients, Routing
+from moe.inputs import DIFFERENTIABLE, Routing, differentiable
 from moe.kernels import passes
 from moe.reference import relative_error
 from moe.tiles.gpu import Gpu
@@ -56,7 +56,7 @@ class Case:
     @property
     def floats(self):
         """The tensors that can have a gradient, by name."""
-        tensors = {name: getattr(self, name) for name in Gradients._fields}
+        tensors = {name: getattr(self, name, None) for name in DIFFERENTIABLE}
         return {name: t for name, t in tensors.items() if isinstance(t, torch.Tensor)}
 
     @property
@@ -71,7 +71,7 @@ class Case:
     def expected(self):
         return reference.forward(self.x, self.routing, self.experts)
 
-    def trainable(self, names=Gradients._fields):
+    def trainable(self, names=DIFFERENTIABLE):
         floats = self.floats.items()
         return replace(self, **{n: t.detach().requires_grad_(n in names) for n, t in floats})
 
@@ -89,8 +89,9 @@ class Case:
         """The output and the gradients, on explicit tiles."""
         saved = passes.empty_saved(self.x, self.routing, self.experts)
         out = self.run_tiles(forward, gpu, saved)
-        found = passes.backward(grad_out, self.x, saved, self.routing, self.experts, backward, gpu)
-        return out, {name: t for name, t in found._asdict().items() if t is not None}
+        x, routing, experts = self.x, self.routing, self.experts
+        wanted = differentiable(x, routing, experts)
+        return out, passes.gradients(grad_out, x, saved, routing, experts, backward, gpu, wanted)
 
 
 def make_case(

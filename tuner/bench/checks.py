@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe import reference
 from moe.functional import gather_experts
-from moe.inputs import Gradients, Routing
+from moe.inputs import DIFFERENTIABLE, Routing
 from moe.reference import relative_error
 from tuner.bench.contenders.base import Problem, Step, leaf
 from tuner.bench.contenders.lora import adapters
@@ -26,7 +26,9 @@ def output_error(problem: Problem, run: Run) -> float:
 def training_error(problem: Problem, run: Run) -> float:
     """The worst over the output and all four gradients."""
     out, found = _step(problem, run)
-    weights = backward_error(problem.batch, lambda _: Gradients(*found))
+    weights = backward_error(
+        problem.batch, lambda _: dict(zip(DIFFERENTIABLE, found, strict=False))
+    )
     return max(_forward_error(problem, problem.batch, out, found[1]), weights)
 
 

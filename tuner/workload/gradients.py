@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe import reference
-from moe.inputs import Gradients, Routing
+from moe.inputs import Routing, differentiable
 from moe.kernels import passes
 from moe.tiles.gpu import Gpu
 from moe.tiles.kinds import UNSORTED
@@ -24,9 +24,10 @@ def bind_backward(batch: Batch, tiles: Tiles, gpu: Gpu) -> Run:
     save = _saved.__wrapped__ if batch.calls[0].x.is_meta else _saved
     saved, grad_out = save(batch, gpu), output_gradient(batch)
 
-    def run(index: int) -> Gradients:
+    def run(index: int) -> dict[str, Tensor]:
         x, routing, experts = batch.calls[index][:3]
-        return passes.backward(grad_out, x, saved[index], routing, experts, tiles, gpu)
+        wanted = differentiable(x, routing, experts)
+        return passes.gradients(grad_out, x, saved[index], routing, experts, tiles, gpu, wanted)
 
     return run
 
@@ -35,7 +36,8 @@ def backward_error(batch: Batch, run: Run) -> float:
     """The worst relative error over some tokens' gradients and one expert's."""
     index, rows, expert, expected = _expected(batch)
     found = run(index)
-    pairs = zip((found.x[rows], found.gate_up[expert], found.down[expert]), expected, strict=True)
+    some = found["x"][rows], found["gate_up"][expert], found["down"][expert]
+    pairs = zip(some, expected, strict=True)
     return max(reference.relative_error(*pair) for pair in pairs)
 
 

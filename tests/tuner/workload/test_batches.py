@@ -7,7 +7,7 @@ import torch
 
 from moe import reference
 from moe.formats.registry import FORMATS
-from moe.inputs import Gradients
+from moe.inputs import DIFFERENTIABLE
 from moe.tiles.gpu import INTERPRETER
 from tests.tuner.fakes import LAYER, ScriptedClock
 from tuner.config.job import split_shape
@@ -79,12 +79,12 @@ def test_the_checks_tell_right_from_wrong():
 
     def backward(index):
         grad_out, call = batch.calls[0].x.flip(1), batch.calls[index][:3]
-        return Gradients(**reference.backward(grad_out, *call, Gradients._fields))
+        return reference.backward(grad_out, *call, DIFFERENTIABLE)
 
     assert batch.error(forward) < batch.tolerance < batch.error(lambda i: forward(i + 1))
     assert backward_error(batch, backward) < batch.tolerance
     for name in ("x", "gate_up", "down"):
-        wrong = backward(batch.checked[0])._replace(**{name: getattr(backward(3), name)})
+        wrong = backward(batch.checked[0]) | {name: backward(3)[name]}
         assert backward_error(batch, lambda _, wrong=wrong: wrong) > batch.tolerance
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moe.ops.library import define
+from moe.torch_compat import current_autograd_node, has_saved_tensor_hooks, in_backward
 
 
 def count_picks(ids: Tensor, mask: Tensor | None, experts: int) -> Tensor:
@@ -12,18 +13,14 @@ def count_picks(ids: Tensor, mask: Tensor | None, experts: int) -> Tensor:
     return picks.new_zeros(experts + 1).scatter_add(0, picks, torch.ones_like(picks))[1:]
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def _is_repeat() -> bool:
     """Whether this pass has run before with gradients on.
 
     A reentrant checkpoint also runs it in the backward pass, but had gradients off the first time.
     """
-    if not in_backward() or torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+    if not in_backward() or not has_saved_tensor_hooks():
         return False
-    node = torch._C._current_autograd_node()
+    node = current_autograd_node()
     return node is None or "checkpoint" not in node.name().lower()
 
 
