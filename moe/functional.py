@@ -60,8 +60,16 @@ def fused_experts(
     """
     x, gate_up, down = _autocast(x, gate_up, down, x.device.type)
     experts = gather_experts(
-        *(gate_up, down, activation, gate_up_bias, down_bias, total_experts, interleaved),
-        *(gate_up_lora, down_lora, batch_invariant),
+        gate_up,
+        down,
+        activation,
+        gate_up_bias,
+        down_bias,
+        total_experts,
+        interleaved,
+        gate_up_lora,
+        down_lora,
+        batch_invariant,
     )
     routing = Routing(topk_ids, topk_weights)
     _check_call(x, routing, experts)
@@ -161,12 +169,19 @@ def gather_experts(
         raise ValueError(f"total_experts={total_experts}: it must be at least the {count} given")
     if interleaved and not function.gated:
         raise ValueError(f"interleaved=True needs a gated activation, not {activation!r}")
-    adapters = (
-        _checked_lora("gate_up", gate_up_lora, first),
-        _checked_lora("down", down_lora, second),
+    gate_up_lora = _checked_lora("gate_up", gate_up_lora, first)
+    down_lora = _checked_lora("down", down_lora, second)
+    total_experts, batch_invariant = total_experts or count, bool(batch_invariant)
+    return Experts(
+        first,
+        second,
+        function,
+        total_experts,
+        interleaved,
+        gate_up_lora,
+        down_lora,
+        batch_invariant,
     )
-    settings = total_experts or count, interleaved, *adapters, bool(batch_invariant)
-    return Experts(first, second, function, *settings)
 
 
 def _autocast(x: Tensor, gate_up: Any, down: Any, device_type: str) -> tuple[Tensor, Any, Any]:
@@ -208,12 +223,12 @@ def _checked_lora(name: str, lora: Any, weights: Projection) -> LoRA | None:
         raise ValueError(
             f"{name}_lora is not moe.LoRA(a, b, scale), with a and b in bf16, fp16 or fp32"
         )
-    (a, b, scale), (count, rows, depth) = lora, weights.shape
+    (a, b, scale), (count, rows, columns) = lora, weights.shape
     rank = a.shape[1] if a.dim() == 3 else 0
-    if rank == 0 or a.shape != (count, rank, depth) or b.shape != (count, rows, rank):
+    if rank == 0 or a.shape != (count, rank, columns) or b.shape != (count, rows, rank):
         raise ValueError(
             f"{name}_lora has a {list(a.shape)} and b {list(b.shape)}: expected "
-            f"[{count}, rank, {depth}] and [{count}, {rows}, rank], with a rank of 1 or more"
+            f"[{count}, rank, {columns}] and [{count}, {rows}, rank], with a rank of 1 or more"
         )
     if not isinstance(scale, int | float) or not -math.inf < scale < math.inf:
         raise ValueError(f"{name}_lora has scale={scale!r}: use a finite number")

@@ -1,6 +1,6 @@
-"""What the operators, the kernels and their plain PyTorch twins all take and give."""
+"""What the operators, the kernels and the plain PyTorch reference all take."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -27,17 +27,20 @@ class Routing(NamedTuple):
 
 
 class LoRA(NamedTuple):
-    """Low-rank adapters: expert e's weight W [rows, depth] acts as W + scale * b[e] @ a[e].
+    """Low-rank adapters: expert e's weight W [N, K] acts as W + scale * b[e] @ a[e].
 
     Attributes:
-        a: [E, rank, depth], of any float type and any strides.
-        b: [E, rows, rank], likewise.
+        a: [E, rank, K], of any float type and any strides.
+        b: [E, N, rank], likewise.
         scale: Usually alpha / rank.
     """
 
     a: Tensor
     b: Tensor
     scale: float = 1.0
+
+
+_NO_LORA = None, None, 1.0
 
 
 class Experts(NamedTuple):
@@ -53,17 +56,35 @@ class Experts(NamedTuple):
     batch_invariant: bool = False
 
     def flatten(self) -> "FlatExperts":
-        first, second = self.gate_up, self.down
-        fields: tuple[Any, ...] = (
-            *(first.values, first.scales, first.bias, first.zeros, first.input_scale),
-            *(second.values, second.scales, second.bias, second.zeros, second.input_scale),
-            *(first.format.name, self.activation.name, self.total_experts, self.interleaved),
-            *(first.global_scales, second.global_scales),
-            *((None, None, 1.0) if self.gate_up_lora is None else self.gate_up_lora),
-            *((None, None, 1.0) if self.down_lora is None else self.down_lora),
+        gate_up, down = self.gate_up, self.down
+        gate_up_lora_a, gate_up_lora_b, gate_up_lora_scale = self.gate_up_lora or _NO_LORA
+        down_lora_a, down_lora_b, down_lora_scale = self.down_lora or _NO_LORA
+        # This runs in every call, and keywords take longer.
+        return FlatExperts(
+            gate_up.values,
+            gate_up.scales,
+            gate_up.bias,
+            gate_up.zeros,
+            gate_up.input_scale,
+            down.values,
+            down.scales,
+            down.bias,
+            down.zeros,
+            down.input_scale,
+            gate_up.format.name,
+            self.activation.name,
+            self.total_experts,
+            self.interleaved,
+            gate_up.global_scales,
+            down.global_scales,
+            gate_up_lora_a,
+            gate_up_lora_b,
+            gate_up_lora_scale,
+            down_lora_a,
+            down_lora_b,
+            down_lora_scale,
             self.batch_invariant,
         )
-        return FlatExperts(*fields)
 
     def shape(self, top_k: int) -> Shape:
         experts, hidden_size, intermediate_size = self.down.shape
@@ -88,12 +109,12 @@ class FlatExperts(NamedTuple):
     and place, and a new one goes last, with a default.
     """
 
-    gate_up: Tensor | None
+    gate_up: Tensor
     gate_up_scales: Tensor | None
     gate_up_bias: Tensor | None
     gate_up_zeros: Tensor | None
     gate_up_input_scale: Tensor | None
-    down: Tensor | None
+    down: Tensor
     down_scales: Tensor | None
     down_bias: Tensor | None
     down_zeros: Tensor | None
@@ -113,12 +134,28 @@ class FlatExperts(NamedTuple):
     batch_invariant: bool = False
 
     def unflatten(self) -> Experts:
-        first: tuple[Any, ...] = (*self[:5], self.gate_up_global_scales)
-        second: tuple[Any, ...] = (*self[5:10], self.down_global_scales)
         format = FORMATS[self.format]
+        gate_up = Projection(
+            format,
+            self.gate_up,
+            scales=self.gate_up_scales,
+            bias=self.gate_up_bias,
+            zeros=self.gate_up_zeros,
+            input_scale=self.gate_up_input_scale,
+            global_scales=self.gate_up_global_scales,
+        )
+        down = Projection(
+            format,
+            self.down,
+            scales=self.down_scales,
+            bias=self.down_bias,
+            zeros=self.down_zeros,
+            input_scale=self.down_input_scale,
+            global_scales=self.down_global_scales,
+        )
         return Experts(
-            Projection(format, *first),
-            Projection(format, *second),
+            gate_up,
+            down,
             get_activation(self.activation),
             self.total_experts,
             self.interleaved,

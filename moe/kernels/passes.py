@@ -32,17 +32,20 @@ def forward(
     gpu: Gpu,
     saved: Tensor | None = None,
     out: Tensor | None = None,
+    plan: Plan | None = None,
 ) -> Tensor:
     """Mix each token's experts: contiguous [T, H] -> [T, H], for T > 0.
 
     For training, `saved` [T*k, 2I] from `empty_saved` receives the pre-activation. With that or
     with adapters, the tiles must sort. `out` may be `x`, which is read before it is written.
+    A `plan` that is already sorted for these tiles takes the place of the sort.
     """
     up, down = tiles["up"], tiles["down"]
     shape = experts.shape(routing.ids.shape[1])
-    plan = Plan(routing.ids)
-    if up.sorts:
+    if plan is None and up.sorts:
         plan = sort_by_expert(routing.ids, shape.num_experts, up.block_m, down.block_m, gpu)
+    elif plan is None:
+        plan = Plan(routing.ids)
     context = PassContext(plan, shape, gpu)
     hidden = _hidden(x, experts, context, tiles, saved)
     if down.kind.combines:
@@ -88,7 +91,7 @@ def gradients(
 ) -> dict[str, Tensor]:
     """The `wanted` gradients of `forward`. Quantised weights take `frozen_tiles`.
 
-    Sorting again gives the same rows.
+    The sort is stable, so sorting again gives the rows that `saved` has.
     """
     gate_up, down, shape = experts.gate_up, experts.down, experts.shape(routing.ids.shape[1])
     block_ms = tiles["grad_hidden"].block_m, tiles["grad_input"].block_m
@@ -135,7 +138,7 @@ def gradients(
 def _through(
     grad: Tensor, weights: Projection, context: PassContext, tile: Tile, gathers: bool
 ) -> Tensor:
-    """The gradient for a GEMM's input, [T*k, depth]. `grad` holds tokens if it `gathers`."""
+    """The gradient for a GEMM's input, [T*k, K]. `grad` holds tokens if it `gathers`."""
     if weights.scales is not None:
         return through_frozen(grad, weights, context, tile, gathers)
     if gathers:

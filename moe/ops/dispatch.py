@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from moe.kernels import passes
 from moe.kernels.hopper import HopperUnavailableError
 from moe.kernels.sort import sort_thresholds
 from moe.ops.library import on_device
-from moe.ops.replay import Call, top_of_range
+from moe.ops.replay import Arguments, ByToken, PassFacts, Result, top_of_range
 from moe.runtime.compile import compile_only, load
 from moe.tables.lookup import tiles_for, token_counts
 from moe.tiles.frozen import frozen_thresholds, frozen_tiles
@@ -20,42 +20,76 @@ from moe.tiles.gpu import Gpu
 from moe.tiles.invariant import WITHOUT_MATRIX_UNITS, invariant_tiles
 from moe.tiles.kinds import UNSORTED, WARP_SPECIALIZED
 from moe.tiles.shape import Shape
-from moe.tiles.tile import Tiles
+from moe.tiles.tile import Tile, Tiles
 
 _unbuildable: set[str] = set()  # kernel kinds that this Triton cannot compile
+_Request = TypeVar("_Request")
+_FrozenTiles = tuple[tuple[str, Tile], ...]  # A tape's key must be hashable.
 
 
-def forward(
-    x: Tensor,
-    ids: Tensor,
-    topk_weights: Tensor,
-    experts: FlatExperts,
-    saves: bool = False,
-    out: Tensor | None = None,
-) -> Any:
-    """The output; if it `saves`, the output and the pre-activation. `out` must be dense."""
-    return _run(_forward, _forward_tiles, (x, ids, topk_weights, out), experts, saves)
+class ForwardRows(NamedTuple):
+    """The forward pass's tensors that grow with the token count."""
+
+    x: Tensor  # [T, H]
+    ids: Tensor  # [T, k]
+    topk_weights: Tensor  # [T, k]
+    out: Tensor | None = None  # [T, H], dense: it receives the output
 
 
-def backward(
-    grad_out: Tensor,
-    saved: Tensor,
-    x: Tensor,
-    ids: Tensor,
-    topk_weights: Tensor,
-    experts: FlatExperts,
-    wanted: tuple[str, ...],
-) -> Sequence[Tensor]:
-    by_token = x, ids, topk_weights, saved, grad_out
-    return _run(_backward, _backward_tiles, by_token, experts, wanted)
+class BackwardRows(NamedTuple):
+    """The backward pass's tensors that grow with the token count."""
+
+    x: Tensor
+    ids: Tensor
+    topk_weights: Tensor
+    saved: Tensor  # [T*k, 2I], from `forward_saving`
+    grad_out: Tensor  # [T, H]
 
 
-def run_by_token(launcher: Callable[..., Any], by_token: Sequence[Tensor], fixed: Any) -> Any:
+def forward(rows: ForwardRows, experts: FlatExperts) -> Tensor:
+    return _run(_forward, forward_tiles, rows, experts, False)  # type: ignore[return-value]
+
+
+def forward_saving(rows: ForwardRows, experts: FlatExperts) -> tuple[Tensor, Tensor]:
+    """The output, and the pre-activation that `backward` needs."""
+    return _run(_forward, forward_tiles, rows, experts, True)  # type: ignore[return-value]
+
+
+def backward(rows: BackwardRows, experts: FlatExperts, wanted: tuple[str, ...]) -> Sequence[Tensor]:
+    """The gradients of the inputs that `wanted` names, in that order."""
+    return _run(_backward, backward_tiles, rows, experts, wanted)
+
+
+def forward_tiles(
+    experts: FlatExperts, shape: Shape, tokens: int, gpu: Gpu, saves: bool = False
+) -> Tiles:
+    """The tiles that a call runs on. It `saves` the pre-activation if it needs a gradient."""
+    adapted = experts.gate_up_lora_a is not None or experts.down_lora_a is not None
+    without = (UNSORTED if adapted or saves else frozenset()) | _unbuildable
+    if not experts.batch_invariant:
+        return tiles_for(shape, tokens, gpu, "forward", without)
+    barred = without | WITHOUT_MATRIX_UNITS
+    usual = tiles_for(shape, tokens, gpu, "forward", barred)
+    return invariant_tiles(usual, shape, tokens, gpu, barred)
+
+
+def backward_tiles(
+    experts: FlatExperts, shape: Shape, tokens: int, gpu: Gpu, wanted: Sequence[str] = ()
+) -> Tiles:
+    """The tiles of a call's backward pass. They are the same whichever gradients are `wanted`."""
+    if experts.down_scales is not None:
+        return frozen_tiles(shape, tokens, gpu)
+    return tiles_for(shape, tokens, gpu, "backward", frozenset(_unbuildable))
+
+
+def run_by_token(
+    launcher: Callable[..., Result], by_token: tuple[Tensor, ...], fixed: tuple[Any, ...]
+) -> Result:
     """`launcher(*by_token, *fixed, gpu)`, for matrices that have a row for each token."""
-    call = Call(by_token, fixed)
-    device = call.signature.device
+    arguments = Arguments(by_token, fixed)
+    device = arguments.signature.device
     with on_device(device):
-        return call.replay(launcher, top_of_range(call.tokens), Gpu.of(device))
+        return arguments.replay(_launch, (launcher, Gpu.of(device)), top_of_range(arguments.tokens))
 
 
 def compile_all(
@@ -66,7 +100,7 @@ def compile_all(
     `x` and `routing` are examples: only their dtypes and last dimensions count.
     """
     device, top_k = experts.down.values.device, routing.ids.shape[1]
-    shape, flat = experts.shape(top_k), experts.flatten()
+    shape = experts.shape(top_k)
     edges = *sort_thresholds(top_k), *frozen_thresholds(shape)
     counts = set(token_counts(shape, Gpu.of(device)))
     counts |= {count + step for count in edges for step in (-1, 0) if count > 1}
@@ -74,17 +108,7 @@ def compile_all(
         counts = {min(count, max_tokens) for count in counts}
     with compile_only() as kernels:
         for tokens in sorted(counts):
-            rows, ids, topk_weights = (
-                torch.empty(tokens, t.shape[1], dtype=t.dtype, device="meta") for t in (x, *routing)
-            )
-            sized = Routing(ids, topk_weights)
-            forward(rows, *sized, flat)
-            if training:
-                saved = forward(rows, *sized, flat, saves=True)[1]
-                wanted = tuple(differentiable(rows, sized, experts))
-                backward(rows, saved, rows, *sized, flat, wanted)
-                if experts.gate_up_lora is not None:  # A first layer's input has no gradient.
-                    backward(rows, saved, rows, *sized, flat, wanted[1:])
+            _launch_all(tokens, x, routing, experts, training)
     distinct = {id(kernel): kernel for kernel in kernels}
     with on_device(device):
         for kernel in distinct.values():
@@ -92,58 +116,75 @@ def compile_all(
     return len(distinct)
 
 
-def _forward_tiles(experts: FlatExperts, saves: bool, shape: Shape, tokens: int, gpu: Gpu) -> Tiles:
-    adapted = experts.gate_up_lora_a is not None or experts.down_lora_a is not None
-    without = (UNSORTED if adapted or saves else frozenset()) | _unbuildable
-    if not experts.batch_invariant:
-        return tiles_for(shape, tokens, gpu, "forward", without)
-    barred = without | WITHOUT_MATRIX_UNITS
-    usual = tiles_for(shape, tokens, gpu, "forward", barred)
-    return invariant_tiles(usual, shape, tokens, gpu, barred)
+def _launch_all(tokens: int, x: Tensor, routing: Routing, experts: Experts, training: bool) -> None:
+    """Run the passes on meta tensors that are like the examples, with that many rows."""
+    x, ids, topk_weights = (
+        torch.empty(tokens, t.shape[1], dtype=t.dtype, device="meta") for t in (x, *routing)
+    )
+    rows, flat = ForwardRows(x, ids, topk_weights), experts.flatten()
+    forward(rows, flat)
+    if training:
+        _, saved = forward_saving(rows, flat)
+        both = BackwardRows(x, ids, topk_weights, saved, grad_out=x)
+        wanted = tuple(differentiable(x, Routing(ids, topk_weights), experts))
+        backward(both, flat, wanted)
+        if experts.gate_up_lora is not None:  # A first layer's input has no gradient.
+            backward(both, flat, tuple(name for name in wanted if name != "x"))
 
 
-def _backward_tiles(experts: FlatExperts, _: Any, shape: Shape, tokens: int, gpu: Gpu) -> Tiles:
-    if experts.down_scales is not None:
-        return frozen_tiles(shape, tokens, gpu)
-    return tiles_for(shape, tokens, gpu, "backward", frozenset(_unbuildable))
+def _launch(
+    by_token: tuple[Tensor, ...],
+    fixed: tuple[Any, ...],
+    settings: tuple[Callable[..., Result], Gpu],
+) -> Result:
+    launcher, gpu = settings
+    return launcher(*by_token, *fixed, gpu)
 
 
-def _forward(x: Tensor, ids: Tensor, weights: Tensor, out: Tensor | None, *rest: Any) -> Any:
-    *flat, saves, tiles, gpu = rest
-    inputs = x, Routing(ids, weights), FlatExperts(*flat).unflatten()
-    saved = passes.empty_saved(*inputs) if saves else None
-    out = passes.forward(*inputs, dict(tiles), gpu, saved, out)
-    return (out, saved) if saves else out
+def _forward(
+    rows: ForwardRows, flat: FlatExperts, settings: tuple[bool, _FrozenTiles, Gpu]
+) -> Tensor | tuple[Tensor, Tensor]:
+    saves, tiles, gpu = settings
+    routing, experts = Routing(rows.ids, rows.topk_weights), flat.unflatten()
+    saved = passes.empty_saved(rows.x, routing, experts) if saves else None
+    out = passes.forward(rows.x, routing, experts, dict(tiles), gpu, saved, rows.out)
+    return out if saved is None else (out, saved)
 
 
 def _backward(
-    x: Tensor, ids: Tensor, weights: Tensor, saved: Tensor, grad_out: Tensor, *rest: Any
+    rows: BackwardRows, flat: FlatExperts, settings: tuple[tuple[str, ...], _FrozenTiles, Gpu]
 ) -> tuple[Tensor, ...]:
-    *flat, wanted, tiles, gpu = rest
-    inputs = grad_out, x, saved, Routing(ids, weights), FlatExperts(*flat).unflatten()
-    return tuple(passes.gradients(*inputs, dict(tiles), gpu, wanted).values())
+    wanted, tiles, gpu = settings
+    routing, experts = Routing(rows.ids, rows.topk_weights), flat.unflatten()
+    found = passes.gradients(
+        rows.grad_out, rows.x, rows.saved, routing, experts, dict(tiles), gpu, wanted
+    )
+    return tuple(found.values())
 
 
 def _run(
-    function: Callable[..., Any],
-    choose: Callable[..., Tiles],
-    by_token: tuple[Any, ...],
-    experts: Any,
-    setting: Any,
-) -> Any:
-    call, device = Call(by_token, experts), experts.down.device
-    signature, tokens, gpu = call.signature, call.tokens, Gpu.of(device)
-    if signature.notes is None:
-        signature.notes = _describe(experts.unflatten(), by_token[1].shape[1])
-    shape, thresholds, taped = signature.notes
+    function: Callable[[ByToken, FlatExperts, tuple[_Request, _FrozenTiles, Gpu]], Result],
+    choose_tiles: Callable[[FlatExperts, Shape, int, Gpu, _Request], Tiles],
+    rows: ByToken,
+    experts: FlatExperts,
+    request: _Request,
+) -> Result:
+    """Run a pass. `request` is what it is asked for: to save or not, or which gradients."""
+    arguments, device = Arguments(rows, experts), experts.down.device
+    signature, tokens, gpu = arguments.signature, arguments.tokens, Gpu.of(device)
+    if signature.facts is None:
+        signature.facts = _facts(experts.unflatten(), top_k=rows.ids.shape[1])  # type: ignore[attr-defined]
+    shape, thresholds, recordable = signature.facts
     top = top_of_range(tokens)
-    for threshold in thresholds:  # A range keeps to one kernel of the sort.
+    for threshold in thresholds:  # All counts that share a tape must sort with the same kernel.
         if tokens < threshold <= top:
             top = threshold - 1
 
-    def attempt() -> Any:
-        settings = setting, tuple(choose(experts, setting, shape, tokens, gpu).items()), gpu
-        return call.replay(function, top, *settings) if taped else call.run(function, *settings)
+    def attempt() -> Result:
+        settings = request, tuple(choose_tiles(experts, shape, tokens, gpu, request).items()), gpu
+        if recordable:
+            return arguments.replay(function, settings, top)
+        return arguments.run(function, settings)
 
     with on_device(device):
         try:
@@ -154,8 +195,11 @@ def _run(
             return attempt()
 
 
-def _describe(experts: Experts, top_k: int) -> tuple[Shape, list[int], bool]:
-    """What all calls of a signature share: the shape, the sort's thresholds, and if tapes serve."""
-    tables = experts.gate_up[2:] + experts.down[2:]  # Launchers copy those that have gaps.
-    taped = all(t is None or t.is_contiguous() for t in tables)
-    return experts.shape(top_k), sort_thresholds(top_k), taped
+def _facts(experts: Experts, top_k: int) -> PassFacts:
+    # Non-contiguous scales or biases need a copy, which a tape cannot record.
+    recordable = all(
+        tensor is None or tensor.is_contiguous()
+        for it in (experts.gate_up, experts.down)
+        for tensor in (it.scales, it.bias, it.zeros, it.input_scale, it.global_scales)
+    )
+    return PassFacts(experts.shape(top_k), sort_thresholds(top_k), recordable)

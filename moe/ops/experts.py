@@ -2,6 +2,9 @@
 
 They are opaque, with the tile look-up inside, so that one graph serves every token count and a new
 table needs no recompilation. Each pass is one operator, since each costs dispatch time.
+
+An operator takes only tensors and plain values, so the experts cross it as `*flat`: the fields of
+`FlatExperts`. Each function here names them again at once.
 """
 
 from collections.abc import Sequence
@@ -22,18 +25,19 @@ from moe.ops.derivatives import (
     needs_reference,
     report_reference,
 )
-from moe.ops.library import define, is_dense, runs_kernels, schema_of
+from moe.ops.dispatch import BackwardRows, ForwardRows
+from moe.ops.library import define, is_dense, is_tensor_type, runs_kernels, schema_of
 
 _ARGUMENTS = f"Tensor x, Tensor ids, Tensor gates, {schema_of(FlatExperts)}"
 _NAMES = ("x", "ids", "topk_weights", *FlatExperts._fields)
-_IS_TENSOR = [True] * 3 + [kind == Tensor | None for kind in FlatExperts.__annotations__.values()]
-_PLACES = [_NAMES.index(name) for name in DIFFERENTIABLE]
+_IS_TENSOR = [True] * 3 + list(map(is_tensor_type, FlatExperts.__annotations__.values()))
+_PLACES = [_NAMES.index(name) for name in DIFFERENTIABLE]  # among the operators' arguments
 
 
 def run_experts(x: Tensor, routing: Routing, experts: Experts, out: Tensor | None = None) -> Tensor:
     """[T, H] -> [T, H], for checked inputs. Nothing is saved unless a gradient may be asked for."""
     args = x, *routing, *experts.flatten()
-    training = needs_gradient(*[args[place] for place in _PLACES])
+    training = torch.is_grad_enabled() and needs_gradient(*[args[place] for place in _PLACES])
     if out is not None:
         if training or needs_reference() or needs_gradient(out):
             raise ValueError(
@@ -43,13 +47,13 @@ def run_experts(x: Tensor, routing: Routing, experts: Experts, out: Tensor | Non
         _call_into(out, *args)
         return out
     if needs_reference():
-        return _twin(x, routing, experts).to(x.dtype)
+        return _by_reference(x, routing, experts).to(x.dtype)
     if training:
         return _call_saving(*args)[0]
     return _call(*args)
 
 
-def _twin(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+def _by_reference(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
     compiling = torch.compiler.is_compiling()
     if not compiling and x.is_cuda:
         report_reference()
@@ -63,42 +67,54 @@ def _unpack(
     return x, Routing(ids, topk_weights), FlatExperts(*flat).unflatten()
 
 
-def _forward(args: tuple[Any, ...], saves: bool = False, out: Tensor | None = None) -> Any:
-    x, ids, topk_weights = args[:3]
+def _experts(x: Tensor, ids: Tensor, topk_weights: Tensor, *flat: Any) -> Tensor:
     if ids.numel() and runs_kernels(x):
-        return dispatch.forward(x, ids, topk_weights, FlatExperts(*args[3:]), saves, out)
-    inputs = _unpack(*args)
-    out = (
-        reference.forward(*inputs).to(x.dtype).contiguous() if ids.numel() else x.new_zeros(x.shape)
-    )
-    return (out, empty_saved(*inputs).zero_()) if saves else out
+        return dispatch.forward(ForwardRows(x, ids, topk_weights), FlatExperts(*flat))
+    return _without_kernels(*_unpack(x, ids, topk_weights, *flat))
 
 
-def _experts(*args: Any) -> Tensor:
-    return _forward(args)
-
-
-def _experts_into(out: Tensor, *args: Any) -> None:
-    result = _forward(args, out=out if is_dense(out) else None)
+def _experts_into(out: Tensor, x: Tensor, ids: Tensor, topk_weights: Tensor, *flat: Any) -> None:
+    if ids.numel() and runs_kernels(x) and is_dense(out):
+        result = dispatch.forward(ForwardRows(x, ids, topk_weights, out), FlatExperts(*flat))
+    else:
+        result = _experts(x, ids, topk_weights, *flat)
     if result is not out:
         out.copy_(result)
     torch.autograd.graph.increment_version(out)
 
 
-def _experts_saving(*args: Any) -> tuple[Tensor, Tensor]:
-    return _forward(args, saves=True)
+def _experts_saving(
+    x: Tensor, ids: Tensor, topk_weights: Tensor, *flat: Any
+) -> tuple[Tensor, Tensor]:
+    if ids.numel() and runs_kernels(x):
+        return dispatch.forward_saving(ForwardRows(x, ids, topk_weights), FlatExperts(*flat))
+    inputs = _unpack(x, ids, topk_weights, *flat)
+    return _without_kernels(*inputs), empty_saved(*inputs).zero_()
+
+
+def _without_kernels(x: Tensor, routing: Routing, experts: Experts) -> Tensor:
+    if routing.ids.numel() == 0:
+        return x.new_zeros(x.shape)
+    return reference.forward(x, routing, experts).to(x.dtype).contiguous()
 
 
 def _experts_backward(
-    grad_out: Tensor, saved: Tensor, wanted: list[bool], *args: Any
+    grad_out: Tensor,
+    saved: Tensor,
+    wanted: list[bool],
+    x: Tensor,
+    ids: Tensor,
+    topk_weights: Tensor,
+    *flat: Any,
 ) -> list[Tensor]:
-    (x, ids, topk_weights), names = args[:3], tuple(compress(DIFFERENTIABLE, wanted))
+    names = tuple(compress(DIFFERENTIABLE, wanted))
     if ids.numel() == 0:
-        return [gradient.zero_() for gradient in _empty_gradients(grad_out, saved, wanted, *args)]
+        empty = _empty_gradients(grad_out, saved, wanted, x, ids, topk_weights, *flat)
+        return [gradient.zero_() for gradient in empty]
     if runs_kernels(x):
-        experts = FlatExperts(*args[3:])
-        return list(dispatch.backward(grad_out, saved, x, ids, topk_weights, experts, names))
-    return list(reference.backward(grad_out, *_unpack(*args), names).values())
+        rows = BackwardRows(x, ids, topk_weights, saved, grad_out)
+        return list(dispatch.backward(rows, FlatExperts(*flat), names))
+    return list(reference.backward(grad_out, *_unpack(x, ids, topk_weights, *flat), names).values())
 
 
 def _empty_output(x: Tensor, *rest: Any) -> Tensor:
@@ -132,7 +148,7 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor |
         return (None,) * len(needed)
     if gradient_needs_reference(grad_out):
         names = tuple(compress(DIFFERENTIABLE, wanted))
-        inputs = grad_out, *_unpack(*args), names, _twin, torch.is_grad_enabled()
+        inputs = grad_out, *_unpack(*args), names, _by_reference, torch.is_grad_enabled()
         gradients = reference.backward(*inputs).values()
     else:
         gradients = _call_backward(grad_out, saved, wanted, *args)

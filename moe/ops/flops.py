@@ -27,8 +27,8 @@ def of_linear(x: Tensor, weight: Tensor, *rest: object) -> int:
 def _products(routing: Routing, experts: Experts) -> Iterator[tuple[str, int]]:
     pairs = routing.ids.numel() * len(experts.down.values) // experts.total_experts
     for name in ("gate_up", "down"):
-        (_, rows, depth), lora = getattr(experts, name).shape, getattr(experts, f"{name}_lora")
-        yield name, 2 * pairs * rows * depth
+        (_, rows, columns), lora = getattr(experts, name).shape, getattr(experts, f"{name}_lora")
+        yield name, 2 * pairs * rows * columns
         if lora is not None:
-            yield f"{name}_lora_a", 2 * pairs * lora.a.shape[1] * depth
+            yield f"{name}_lora_a", 2 * pairs * lora.a.shape[1] * columns
             yield f"{name}_lora_b", 2 * pairs * lora.a.shape[1] * rows

@@ -81,12 +81,16 @@ def define_pair(
 
 
 def schema_of(arguments: Any) -> str:
-    """A named tuple's fields as a schema's arguments."""
+    """A named tuple's fields as a schema's arguments. Every tensor is optional there."""
     defaults = {name: f"={value}" for name, value in arguments._field_defaults.items()}
     return ", ".join(
-        f"{'Tensor?' if kind == Tensor | None else kind.__name__} {name}{defaults.get(name, '')}"
+        f"{'Tensor?' if is_tensor_type(kind) else kind.__name__} {name}{defaults.get(name, '')}"
         for name, kind in arguments.__annotations__.items()
     )
+
+
+def is_tensor_type(annotation: Any) -> bool:
+    return annotation in (Tensor, Tensor | None)
 
 
 def _with_gradient(name: str, real: _Function, keep: _Function, backward: _Function) -> _Function:

@@ -37,7 +37,7 @@ class Recording(NamedTuple):
 def record(function: Callable[..., Any], examples: Sequence[Tensor | None]) -> Recording:
     """Call `function` on meta tensors. It must do nothing but allocate, take views and launch."""
     if TorchDispatchMode is None:
-        raise AttributeError(f"torch {torch.__version__} has moved its TorchDispatchMode")
+        raise AttributeError("TorchDispatchMode has moved")
     launches: list[Launch] = []
     with diverted(partial(_record, launches)), _OnlyAllocationsAndViews():
         return Recording(examples, launches, function(*examples))

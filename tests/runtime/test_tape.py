@@ -60,7 +60,7 @@ def test_a_new_count_records_nothing_in_training(device, monkeypatch):
 
 
 def test_the_sort_of_many_pairs_keeps_to_fewer_than_it_recorded(device):
-    def positions(ids):
+    def positions(ids, gpu):
         plan = sort_by_expert(ids, 3, 16, 64, HERE)
         out = ids.new_empty(ids.shape)
         launch(copy, (1,), HERE, plan.position, out, ids.numel())
@@ -69,7 +69,7 @@ def test_the_sort_of_many_pairs_keeps_to_fewer_than_it_recorded(device):
     tokens = sort_thresholds(8)[-1] + 2  # The sort then takes two launches.
     ids = torch.randint(3, (tokens, 8), device=device, dtype=torch.int32)
     with fenced():
-        found = replay.Call([ids], []).replay(positions, replay.top_of_range(tokens))
+        found = dispatch.run_by_token(positions, (ids,), ())
     assert torch.equal(found.flatten().long(), ids.flatten().argsort(stable=True).argsort())
 
 
@@ -87,13 +87,13 @@ def fill(out, OVERLAP: tl.constexpr):
 
 
 def test_a_result_that_is_no_multiple_of_the_count_gets_its_own_tape(device):
-    def one_more(x):
+    def one_more(x, gpu):
         out = x.new_empty(len(x) + 1)
         launch(fill, (len(out),), HERE, out)
         return out
 
     for tokens in (5, 6):
-        out = replay.Call([torch.ones(tokens, 4, device=device)], []).replay(one_more, 6)
+        out = dispatch.run_by_token(one_more, (torch.ones(tokens, 4, device=device),), ())
         assert out.tolist() == [tokens + 1] * (tokens + 1)
 
 
@@ -108,9 +108,8 @@ def test_a_replay_saves_the_same_pre_activation(device, monkeypatch):
     for tiles in covering(case.shape, TOKENS, HERE, "forward", lambda tile: tile.kernel):
         if tiles["up"].sorts:
             monkeypatch.setattr(dispatch, "tiles_for", lambda *_, tiles=tiles: tiles)
-            _, replayed = dispatch.forward(
-                case.x, *case.routing, case.experts.flatten(), saves=True
-            )
+            rows = dispatch.ForwardRows(case.x, *case.routing)
+            _, replayed = dispatch.forward_saving(rows, case.experts.flatten())
             direct = passes.empty_saved(case.x, case.routing, case.experts)
             case.run_tiles(tiles, saved=direct)
             assert replayed.any() and torch.equal(replayed, direct)

@@ -50,8 +50,8 @@ def fenced():
         patch.object(torch, "empty", replacing(torch.empty)),
         patch.object(torch, "empty_like", replacing(torch.empty_like)),
         patch.object(torch.Tensor, "new_empty", replacing(torch.Tensor.new_empty)),
-        patch.object(tape, "_empty_on_cpu", replacing(tape._empty_on_cpu)),
-        patch.object(tape, "_empty_on_gpu", replacing(tape._empty_on_gpu)),
+        patch.object(tape, "empty_on_cpu", replacing(tape.empty_on_cpu)),
+        patch.object(tape, "empty_on_gpu", replacing(tape.empty_on_gpu)),
     ):
         yield fences
     fences.check()
