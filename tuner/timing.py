@@ -47,6 +47,26 @@ class Clock(Protocol):
     def ceilings(self) -> Ceilings: ...
 
 
+def capture_graph(work: Callable[[], Any], stream: Any, pool: Any = None) -> tuple[Any, Any]:
+    """A CUDA graph of `work`, and the value that each replay refills. Capturing runs no kernel.
+
+    Unlike `torch.cuda.graph`, this neither collects garbage nor empties the allocator.
+    """
+    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+    torch.cuda.synchronize()
+    gc.disable()  # Freeing another graph would invalidate the capture.
+    try:
+        with torch.cuda.stream(stream):
+            graph.capture_begin(pool=pool)
+            try:
+                return graph, work()
+            finally:
+                graph.capture_end()
+    finally:
+        if collecting:
+            gc.enable()
+
+
 class GraphClock:
     """Times CUDA graphs on the current device, each lap from an emptied cache.
 
@@ -70,22 +90,11 @@ class GraphClock:
         return _measure_ceilings(self._gpu)
 
     def _capture(self, run: Run, calls: int) -> Any:
-        """Unlike `torch.cuda.graph`, this neither collects garbage nor empties the allocator."""
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        torch.cuda.synchronize()
-        gc.disable()  # Freeing another graph would spoil the capture.
-        try:
-            with torch.cuda.stream(self._stream):
-                graph.capture_begin(pool=self._pool)
-                try:
-                    for call in range(calls):
-                        run(call)
-                finally:
-                    graph.capture_end()
-        finally:
-            if collecting:
-                gc.enable()
-        return graph
+        def all_calls() -> None:
+            for call in range(calls):
+                run(call)
+
+        return capture_graph(all_calls, self._stream, self._pool)[0]
 
     def _lap(self, graph: Any, calls: int, run: Run) -> float:
         """The graph knows only addresses, so `run` is held for the tensors that it owns."""

@@ -17,7 +17,7 @@ def run(job: "Job") -> str:
         from tuner.serve.vllm.runner import run_servers
 
         return run_servers(job)
-    from tuner.serve.runner import run_serving
+    from tuner.serve.transformers.runner import run_serving
 
     with torch.cuda.device(job.device or -1):
         return run_serving(job)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.output import code_block, code_span, figure, format_versions, markdown_table, plain_text
-from tuner.serve.report import describe_weights
+from tuner.serve.results import describe_weights
 
 Record = Mapping[str, Any]
 Result = Mapping[str, Any]  # one back end's part of it

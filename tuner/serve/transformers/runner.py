@@ -14,10 +14,11 @@ from tuner.config.job import Job
 from tuner.config.serve import CONTENDERS
 from tuner.errors import TunerError
 from tuner.output import base_versions
-from tuner.serve import report
-from tuner.serve.measure import Metrics, Round, measure
-from tuner.serve.model import build_model, find_experts, weights_of
-from tuner.serve.results import new_path, save
+from tuner.serve.model import weights_of
+from tuner.serve.results import FORMAT_VERSION, new_path, save
+from tuner.serve.transformers import report
+from tuner.serve.transformers.build import build_model, find_experts
+from tuner.serve.transformers.measure import Metrics, Round, measure
 
 
 def run_serving(job: Job) -> str:
@@ -87,7 +88,7 @@ def _figures(rounds: list[Round], baseline: list[Round] | None, input_len: int) 
     figures = asdict(metrics)
     if baseline is not None:
         figures["speed_up"] = Metrics.of(baseline, input_len).seconds / metrics.seconds
-        # Only first tokens compare: after one near-tie, two greedy texts part for good.
+        # Only first tokens are compared, since two greedy texts diverge after one near-tie.
         ours, theirs = (torch.cat([r.tokens[:, 0] for r in side]) for side in (rounds, baseline))
         figures["agreement"] = float((ours == theirs).float().mean())
     return figures
@@ -96,7 +97,7 @@ def _figures(rounds: list[Round], baseline: list[Round] | None, input_len: int) 
 def _describe(job: Job, model: Any, compile: str) -> dict[str, Any]:
     options, on_gpu = job.serve, model.device.type == "cuda"
     return {
-        "format_version": 1,
+        "format_version": FORMAT_VERSION,
         "command": job.command,
         "model": job.model,
         "weights": weights_of(job),

@@ -13,7 +13,7 @@ from transformers import CompileConfig, StaticCache
 from transformers.cache_utils import StaticLayer
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from tuner.serve.graphs import graphed_decoding
+from tuner.serve.transformers.graphs import graphed_decoding
 
 _CACHE_ARGUMENT = (
     "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
@@ -22,7 +22,7 @@ _WARM_UP_TOKENS = 4  # Inductor records its graph on the second decoding step.
 
 
 class Round(NamedTuple):
-    """One batch."""
+    """The times and the output of one batch."""
 
     times: list[float]  # from its arrival to each output token, in seconds
     tokens: Tensor  # [requests, output_len]
@@ -30,7 +30,7 @@ class Round(NamedTuple):
 
 @dataclass(frozen=True)
 class Latency:
-    """In milliseconds."""
+    """The statistics of one latency, in milliseconds."""
 
     mean: float
     median: float
@@ -38,7 +38,7 @@ class Latency:
 
     @staticmethod
     def of(seconds: Sequence[float], requests: int) -> "Latency":
-        """Each time is that of every request in its batch."""
+        """A batch's requests share their times, so each time counts `requests` times."""
         times = 1e3 * torch.tensor(seconds, dtype=torch.float64).repeat(requests)
         return Latency(float(times.mean()), float(times.quantile(0.5)), float(times.quantile(0.99)))
 
@@ -83,8 +83,8 @@ def measure(model: Any, prompts: Tensor, output_len: int, compile: str) -> list[
 
 def _static_cache(model: Any, length: int) -> Any:
     cache = StaticCache(model.config.get_text_config(), max_cache_len=length)
-    # A sliding layer counts its tokens on the host, which a graph would freeze. With a full one,
-    # the mask alone keeps the window.
+    # A sliding-window cache counts its tokens on the host, and a graph would freeze that count.
+    # So it is replaced by a full cache; the attention mask still applies the window.
     cache.layers = [
         StaticLayer(length) if getattr(layer, "is_sliding", False) else layer
         for layer in cache.layers
@@ -94,7 +94,7 @@ def _static_cache(model: Any, length: int) -> Any:
 
 @contextmanager
 def _decoding(model: Any, compile: str) -> Iterator[dict[str, Any]]:
-    """Yields `generate`'s settings. Graphs hold their tiles, so none outlives its contender."""
+    """Yields `generate`'s settings. A graph fixes its tiles, so each contender captures anew."""
     if compile != "inductor":
         with graphed_decoding(model) if compile == "graphs" else nullcontext():
             yield {"disable_compile": True}

@@ -14,10 +14,10 @@ from tests.hf.tiny import transformers
 from tuner import serve
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
-from tuner.serve import graphs, runner
 from tuner.serve.architectures import ARCHITECTURES
-from tuner.serve.measure import Metrics, Round, measure
 from tuner.serve.model import make_config
+from tuner.serve.transformers import graphs, runner
+from tuner.serve.transformers.measure import Metrics, Round, measure
 
 SMALL = ["mode=serve", "serve.input_len=4", "serve.output_len=3", "serve.rounds=2"]
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tuner.output import code_span, format_versions, markdown_table, plain_text
+from tuner.serve.results import describe_weights
 
-Figures = Mapping[str, Any]  # one contender's at one concurrency, as in the JSON file
+Figures = Mapping[str, Any]  # one contender's results at one concurrency, as in the JSON file
 
 _TITLES = {"default": "transformers", "untuned": "moe, untuned", "tuned": "moe, tuned"}
 _RATES = {
@@ -41,11 +42,6 @@ def heading(record: Mapping[str, Any]) -> str:
         *(f"- {note}" for note in record["notes"]),
     ]
     return "\n".join(lines)
-
-
-def describe_weights(record: Mapping[str, Any]) -> str:
-    source = record["weights"]
-    return f"the weights of {plain_text(source)}" if source else "random weights"
 
 
 def table(results: list[Figures], concurrency: int) -> str:

@@ -1,7 +1,7 @@
 """Decoding steps replayed from a CUDA graph, inside transformers' own `generate`.
 
-Servers decode so. It takes the host out of the step as torch.compile's `reduce-overhead` does, but
-costs one step to set up where that takes minutes for a deep model.
+Servers decode in this way too. Like torch.compile's `reduce-overhead`, it takes the host's work out
+of the step. It needs one step to set up, where compiling a deep model takes minutes.
 """
 
 import functools
@@ -15,13 +15,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 from tuner.errors import TunerError, one_line
+from tuner.timing import capture_graph
 
 _Step = Callable[[], Any]
 
 
 @contextmanager
 def graphed_decoding(model: Any) -> Iterator[None]:
-    """Inside, every call must have the same batch size and the same static cache."""
+    """Within this context, every call must have the same batch size and the same static cache."""
     forward = model.forward
     held: dict[str, Any] = {}
     replay: _Step | None = None
@@ -46,23 +47,19 @@ def graphed_decoding(model: Any) -> Iterator[None]:
 
 
 def run_and_record(step: _Step) -> tuple[Any, _Step]:
-    """The step's output, and a function that repeats it. Recording itself runs nothing."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    """The step's output, and a function that repeats the step from a graph."""
+    stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         first = step()
-    torch.cuda.synchronize()
     gc.collect()
-    gc.disable()  # Collecting an old graph would end the recording.
+    torch.cuda.empty_cache()  # The graph's private pool cannot use the allocator's cached blocks.
     try:
-        with torch.cuda.graph(graph, stream=stream):
-            output = step()
+        graph, output = capture_graph(step, stream)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         raise _not_replayable(one_line(error)) from error
-    finally:
-        gc.enable()
 
     def replay() -> Any:
         graph.replay()

@@ -1,0 +1,1 @@
+"""`serve.engine=transformers`: one model in this process, timed through `generate`."""
