@@ -10,18 +10,18 @@ import torch._dynamo
 
 from moe.tables.lookup import table_paths, tables_from, tuned_tiles
 from tuner import timing
-from tuner.bench.contenders.base import Problem
+from tuner.bench.contenders.base import BenchProblem
 from tuner.bench.measures import MEASURES, Measure
 from tuner.bench.results import Reading, Row
 from tuner.config.job import Job
 from tuner.errors import TunerError, one_line
-from tuner.peers.backends.common import NotApplicableError
+from tuner.peers.base import NotApplicableError
 from tuner.workers.forked_pool import Wait
 
 Crashes = Mapping[tuple[str, str, str], str]  # by case, measure and contender: what happened
 
 
-class Entry(NamedTuple):
+class _Checked(NamedTuple):
     error: float
     laps: dict[str, timing.Lap]  # by unit
 
@@ -37,10 +37,12 @@ def conditions(job: Job) -> Iterator[None]:
         yield
 
 
-def measure_cell(problems: Sequence[Problem], name: str, wait: Wait, crashes: Crashes) -> list[Row]:
+def measure_cell(
+    problems: Sequence[BenchProblem], name: str, wait: Wait, crashes: Crashes
+) -> list[Row]:
     """A row for each problem. They share their turns, so that their rows can be compared."""
     measure, rows = MEASURES[name], [_empty_row(problem, name) for problem in problems]
-    entries: dict[tuple[int, str, str], Entry] = {}
+    entries: dict[tuple[int, str, str], _Checked] = {}
     with torch.set_grad_enabled(measure.trains):
         for index, (problem, row) in enumerate(zip(problems, rows, strict=True)):
             for who in measure.entrants(problem.job):
@@ -65,7 +67,7 @@ def measure_cell(problems: Sequence[Problem], name: str, wait: Wait, crashes: Cr
     return rows
 
 
-def _empty_row(problem: Problem, name: str) -> Row:
+def _empty_row(problem: BenchProblem, name: str) -> Row:
     case, batch, gpu = problem.case, problem.batch, problem.job.gpu
     row = Row(case.name, asdict(batch.shape), batch.tokens, baseline=case.baseline)
     pass_name = "backward" if MEASURES[name].trains else "forward"
@@ -74,7 +76,7 @@ def _empty_row(problem: Problem, name: str) -> Row:
     return row
 
 
-def enter(problem: Problem, measure: Measure, who: str, row: Row) -> dict[str, Entry]:
+def enter(problem: BenchProblem, measure: Measure, who: str, row: Row) -> dict[str, _Checked]:
     """The contender's entries whose output is right. `row` is told of the others."""
     runs = {}
     try:
@@ -89,7 +91,7 @@ def enter(problem: Problem, measure: Measure, who: str, row: Row) -> dict[str, E
             if not (difference := measure.error(problem, run)) < tolerance:
                 raise ArithmeticError(f"its relative error is {difference:.3g}, over {tolerance:g}")
             laps = {unit: meter(problem, run) for unit, meter in measure.meters.items()}
-            passed[label] = Entry(difference, laps)
+            passed[label] = _Checked(difference, laps)
         except Exception as error:
             row.failed[who] = one_line(error) + (f" [{label}]" if label else "")
     _check_gpu(who, row)

@@ -10,7 +10,7 @@ from moe import reference
 from moe.functional import gather_experts
 from moe.inputs import DIFFERENTIABLE, Routing
 from moe.reference import relative_error
-from tuner.bench.contenders.base import Problem, Step, leaf
+from tuner.bench.contenders.base import BenchProblem, Step, leaf
 from tuner.bench.contenders.lora import adapters
 from tuner.timing import Run
 from tuner.workload.batches import Batch
@@ -19,11 +19,11 @@ from tuner.workload.gradients import backward_error
 _CHECKED_TOKENS = 4  # The reference keeps an fp32 copy of every expert that they reach.
 
 
-def output_error(problem: Problem, run: Run) -> float:
+def output_error(problem: BenchProblem, run: Run) -> float:
     return problem.batch.error(run)
 
 
-def training_error(problem: Problem, run: Run) -> float:
+def training_error(problem: BenchProblem, run: Run) -> float:
     """The worst over the output and all four gradients."""
     out, found = _step(problem, run)
     weights = backward_error(
@@ -32,11 +32,11 @@ def training_error(problem: Problem, run: Run) -> float:
     return max(_forward_error(problem, problem.batch, out, found[1]), weights)
 
 
-def frozen_error(problem: Problem, run: Run) -> float:
+def frozen_error(problem: BenchProblem, run: Run) -> float:
     return _input_error(problem, problem.batch, *_step(problem, run))
 
 
-def lora_error(problem: Problem, run: Run) -> float:
+def lora_error(problem: BenchProblem, run: Run) -> float:
     """Against merged weights, whose gradient gives the adapters' for one expert."""
     (out, found), batch = _step(problem, run), problem.batch
     x, (ids, topk_weights), experts, *_ = batch.calls[batch.checked[0]]
@@ -61,12 +61,12 @@ def lora_error(problem: Problem, run: Run) -> float:
     return max(errors)
 
 
-def _step(problem: Problem, run: Run) -> tuple[Tensor, Sequence[Tensor]]:
+def _step(problem: BenchProblem, run: Run) -> tuple[Tensor, Sequence[Tensor]]:
     out, found = problem.step(run, problem.batch.checked[0])
     return out.detach(), run.restore(*found) if isinstance(run, Step) else found
 
 
-def _forward_error(problem: Problem, batch: Batch, out: Tensor, grad_weights: Tensor) -> float:
+def _forward_error(problem: BenchProblem, batch: Batch, out: Tensor, grad_weights: Tensor) -> float:
     """The output is linear in the top-k weights, so it gives each token's sum of their gradient."""
     topk_weights = batch.calls[batch.checked[0]].routing.topk_weights
     by_token = (out.float() * problem.grad_out).sum(1)
@@ -74,7 +74,9 @@ def _forward_error(problem: Problem, batch: Batch, out: Tensor, grad_weights: Te
     return max(batch.error(lambda _: out), relative_error(summed, by_token))
 
 
-def _input_error(problem: Problem, batch: Batch, out: Tensor, found: Sequence[Tensor]) -> float:
+def _input_error(
+    problem: BenchProblem, batch: Batch, out: Tensor, found: Sequence[Tensor]
+) -> float:
     """The worst over the output, and the gradients of some tokens and their top-k weights."""
     index, rows = batch.checked
     rows = rows[:: max(len(rows) // _CHECKED_TOKENS, 1)]

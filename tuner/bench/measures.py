@@ -6,22 +6,26 @@ from typing import NamedTuple
 
 from moe.formats.registry import FORMATS
 from tuner.bench import checks, meters
-from tuner.bench.contenders import grouped_mm, layer, liger, lora, ours, sonic, vllm
-from tuner.bench.contenders.backends import BACKENDS
-from tuner.bench.contenders.base import Contender, Problem
+from tuner.bench.contenders import layer, lora, ours, peers, vllm
+from tuner.bench.contenders.base import BenchProblem, Contender
+from tuner.bench.contenders.peers import contender
 from tuner.bench.grids import Case
 from tuner.bench.results import OURS
 from tuner.config.job import Job
 from tuner.timing import Run
 
 _GRADIENT_SLACK = 2  # Gradients pass through twice the roundings.
+_FORWARD_PEERS = (
+    "deep_gemm", "cutlass", "flashinfer", "flashinfer_fused", "humming", "marlin", "triton_kernels",
+    "sonic",
+)  # fmt: skip
 
 
 class Measure(NamedTuple):
     # Those that compile in this process come first, while the pool compiles for the others.
     contenders: Mapping[str, Contender]
     meters: Mapping[str, meters.Meter]  # by unit; the first one picks a contender's best entry
-    error: Callable[[Problem, Run], float] = checks.output_error
+    error: Callable[[BenchProblem, Run], float] = checks.output_error
     tokens: Callable[[Case], list[int]] = lambda case: list(case.tokens)
     slack: float = 1  # times the workload's tolerance
     trains: bool = False
@@ -63,10 +67,9 @@ _WALL_AND_PEAK = {"us": meters.wall_time, "bytes": meters.step_memory}
 MEASURES = {
     "time": Measure(
         {
-            **BACKENDS,
-            "sonic": sonic.SONIC,
-            "grouped_mm": grouped_mm.EAGER,
-            "grouped_mm_compiled": grouped_mm.COMPILED,
+            **{name: contender(name) for name in _FORWARD_PEERS},
+            "grouped_mm": contender("grouped_mm_eager"),
+            "grouped_mm_compiled": contender("grouped_mm_compiled"),
             "vllm": vllm.OWN,
             "vllm_tuned": vllm.TUNED,
             "moe_untuned": ours.UNTUNED,
@@ -89,11 +92,11 @@ MEASURES = {
     ),
     "training": _training(
         {
-            "grouped_mm": grouped_mm.TRAINING,
-            "grouped_mm_gather": grouped_mm.TRAINING_GATHER,
-            "sonic": sonic.SONIC_TRAINING,
+            "grouped_mm": contender("grouped_mm_compiled", trains=True),
+            "grouped_mm_gather": contender("grouped_mm_gather", trains=True),
+            "sonic": peers.SONIC_TRAINING,
             "moe": ours.MOE_TRAINING,
-            "liger": liger.LIGER,
+            "liger": peers.LIGER,
         },
         {"us": meters.step_time, "bytes": meters.kept_memory},
         checks.training_error,
@@ -101,9 +104,9 @@ MEASURES = {
     ),
     "step": _training(
         {
-            "grouped_mm_eager": grouped_mm.TRAINING_EAGER,
-            "grouped_mm": grouped_mm.TRAINING,
-            "grouped_mm_gather": grouped_mm.TRAINING_GATHER,
+            "grouped_mm_eager": contender("grouped_mm_eager", trains=True),
+            "grouped_mm": contender("grouped_mm_compiled", trains=True),
+            "grouped_mm_gather": contender("grouped_mm_gather", trains=True),
             "moe": ours.MOE_TRAINING,
             "moe_new_count": ours.NEW_COUNT_TRAINING,
         },

@@ -6,10 +6,10 @@ from functools import cache
 
 import torch
 
-from tuner.bench.contenders.base import Problem
+from tuner.bench.contenders.base import BenchProblem
 from tuner.timing import GraphClock, Lap, Run
 
-Meter = Callable[[Problem, Run], Lap]
+Meter = Callable[[BenchProblem, Run], Lap]
 
 HOST_CALLS = 32  # few enough that the launch queue never fills
 STEPS_IN_A_RUN = 8
@@ -21,13 +21,13 @@ def _clock() -> GraphClock:
     return GraphClock()
 
 
-def graph_time(problem: Problem, run: Run) -> Lap:
+def graph_time(problem: BenchProblem, run: Run) -> Lap:
     calls = len(problem.batch.calls)
     run(calls - 1)  # Nothing may compile or load during a capture.
     return _clock().record(run, calls)
 
 
-def host_time(problem: Problem, run: Run) -> Lap:
+def host_time(problem: BenchProblem, run: Run) -> Lap:
     """How long an eager call keeps Python busy."""
     calls = len(problem.batch.calls)
 
@@ -41,7 +41,7 @@ def host_time(problem: Problem, run: Run) -> Lap:
     return lap
 
 
-def step_time(problem: Problem, run: Run) -> Lap:
+def step_time(problem: BenchProblem, run: Run) -> Lap:
     """Forward plus backward, eagerly: a peer that waits for the host cannot be captured."""
     calls = len(problem.batch.calls)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -58,7 +58,7 @@ def step_time(problem: Problem, run: Run) -> Lap:
     return lap
 
 
-def wall_time(problem: Problem, run: Run) -> Lap:
+def wall_time(problem: BenchProblem, run: Run) -> Lap:
     """A run of steps from an idle GPU to an idle GPU, so that the host counts."""
     calls = len(problem.batch.calls)
 
@@ -73,12 +73,12 @@ def wall_time(problem: Problem, run: Run) -> Lap:
     return lap
 
 
-def step_memory(problem: Problem, run: Run) -> Lap:
+def step_memory(problem: BenchProblem, run: Run) -> Lap:
     """The most that forward plus backward holds at once, output and gradients included."""
     return peak_memory(problem, lambda index: problem.step(run, index))
 
 
-def peak_memory(problem: Problem, run: Run) -> Lap:
+def peak_memory(problem: BenchProblem, run: Run) -> Lap:
     """The most that a call holds at once, its output included."""
 
     def lap() -> float:
@@ -90,7 +90,7 @@ def peak_memory(problem: Problem, run: Run) -> Lap:
     return lap
 
 
-def kept_memory(problem: Problem, run: Run) -> Lap:
+def kept_memory(problem: BenchProblem, run: Run) -> Lap:
     """What the forward pass leaves behind for the backward pass, beyond inputs and output."""
 
     def lap() -> float:

@@ -16,7 +16,7 @@ from tuner import timing
 from tuner.bench import warm
 from tuner.bench.cell import Crashes, conditions, measure_cell
 from tuner.bench.contenders import vllm
-from tuner.bench.contenders.base import Problem
+from tuner.bench.contenders.base import BenchProblem
 from tuner.bench.grids import Case, cases, heats
 from tuner.bench.measures import MEASURES
 from tuner.bench.report import headline, progress, write_report
@@ -92,7 +92,7 @@ def _measure_all(
 def _warm(job: Job, chosen: list[Case]) -> Crashes:
     if not job.bench.warm or job.device == "cpu" or not (found := list(warm.trials(chosen))):
         return {}
-    workers = min(warm.worker_count(found), job.workers or len(found))
+    workers = min(warm.workers_for(found), job.workers or len(found))
     log = job.out / "bench" / "trials.log"
     print(
         f"Trying {len(found)} calls in {workers} processes first; they print to {log}", flush=True
@@ -108,7 +108,7 @@ def _measure_heat(
         counts = {case.name: MEASURES[name].tokens(case) for case in heat}
         for tokens in dict.fromkeys(chain(*counts.values())):
             problems = [
-                Problem(case, workloads[case.name].batch(tokens))
+                BenchProblem(case, workloads[case.name].batch(tokens))
                 for case in heat
                 if tokens in counts[case.name]
             ]
@@ -128,7 +128,7 @@ def dry_runs(chosen: list[Case]) -> dict[Hashable, DryRun]:
         workload = case.job.workload("meta")
         for name in case.job.bench.measures:
             for tokens in MEASURES[name].tokens(case):
-                problem = Problem(case, workload.batch(tokens))
+                problem = BenchProblem(case, workload.batch(tokens))
                 for who, contender in MEASURES[name].entrants(case.job).items():
                     if contender.dry_run:
                         found[case.name, name, tokens, who] = partial(contender.dry_run, problem)

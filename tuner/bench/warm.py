@@ -5,9 +5,6 @@ out of the process that measures.
 """
 
 import asyncio
-import multiprocessing
-import os
-import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,64 +14,64 @@ import torch
 
 from moe.formats.registry import get_format
 from tuner.bench.cell import Crashes, conditions, enter
-from tuner.bench.contenders.base import Problem
+from tuner.bench.contenders.base import BenchProblem
 from tuner.bench.grids import Case
 from tuner.bench.measures import MEASURES
 from tuner.bench.results import Row
 from tuner.errors import TunerError
-from tuner.peers.backends.common import NotApplicableError
-from tuner.workers.processes import Queue, Worker, WorkerError
+from tuner.peers.base import NotApplicableError
+from tuner.workers.processes import Queue, Worker, WorkerError, worker_count
 from tuner.workload.batches import Workload
 
-_PRELOAD = "tuner.workers.preload"
-_MOST_WORKERS = 16
+PRELOAD = "tuner.workers.preload"
 _PATIENCE = 10  # times `timeout_s`: a peer's tuner compiles dozens of kernels in its first call
 _CONTEXT_BYTES = 2**30
 
 _workloads: dict[str, Workload] = {}  # A worker keeps the last.
 
 
-class Trial(NamedTuple):
+class TrialRun(NamedTuple):
     case: Case
     measure: str
     tokens: int
     who: str
 
 
-def trials(cases: Iterable[Case]) -> Iterator[Trial]:
+def trials(cases: Iterable[Case]) -> Iterator[TrialRun]:
     for case in cases:
         for name in case.job.bench.measures:
             for who, contender in MEASURES[name].entrants(case.job).items():
                 with suppress(NotApplicableError):
                     if contender.check:
                         contender.check(case.job)
-                        yield from (Trial(case, name, t, who) for t in MEASURES[name].tokens(case))
+                        yield from (
+                            TrialRun(case, name, t, who) for t in MEASURES[name].tokens(case)
+                        )
 
 
-def worker_count(chosen: Sequence[Trial]) -> int:
+def workers_for(chosen: Sequence[TrialRun]) -> int:
     """As many as there are cores, and as fit in the GPU's free memory."""
     fit = torch.cuda.mem_get_info()[0] // max(map(_bytes, chosen))
-    return max(1, min(len(chosen), fit, len(os.sched_getaffinity(0)), _MOST_WORKERS))
+    return worker_count(min(len(chosen), fit))
 
 
 def warm(
-    chosen: Sequence[Trial],
+    chosen: Sequence[TrialRun],
     workers: int,
     log: Path,
-    tell: Callable[[Trial, Row], object] = lambda *_: None,
+    tell: Callable[[TrialRun, Row], object] = lambda *_: None,
 ) -> Crashes:
     """`tell` is given each trial that ends, with a row that says whether its output was right."""
     crashes: dict[tuple[str, str, str], str] = {}
-    pool, groups = [Worker(log, _PRELOAD) for _ in range(workers)], []
+    pool = [Worker(log, PRELOAD, has_children=True) for _ in range(workers)]
 
-    async def attempt(queue: Queue, trial: Trial) -> None:
+    async def attempt(queue: Queue, trial: TrialRun) -> None:
         key, timeout_s = (trial.case.name, trial.measure, trial.who), trial.case.job.timeout_s
         async with queue.borrow(0) as worker:
             if key in crashes:
                 return
             try:
-                if not worker.alive:
-                    groups.append(await worker.call(_lead_group, timeout_s=None))
+                await worker.call(_ready, timeout_s=None)
                 tell(trial, await worker.call(_run, trial, timeout_s=_PATIENCE * timeout_s))
             except (WorkerError, TunerError) as error:
                 worker.stop()
@@ -89,13 +86,10 @@ def warm(
     finally:
         for worker in pool:
             worker.stop()
-        for group in groups:
-            with suppress(ProcessLookupError):
-                os.killpg(group, signal.SIGKILL)
     return crashes
 
 
-def _bytes(trial: Trial) -> int:
+def _bytes(trial: TrialRun) -> int:
     """Roughly: the weights in two layouts, and three buffers of rows."""
     shape = trial.case.job.shape
     weights = shape.num_experts * shape.hidden_size * shape.intermediate_size * (2 + shape.gated)
@@ -107,14 +101,11 @@ def _bytes(trial: Trial) -> int:
 # The rest runs in the workers.
 
 
-def _lead_group() -> int:
-    """Let the peers start their own compilers, in a process group that can be ended as one."""
-    multiprocessing.current_process().daemon = False
-    os.setpgid(0, 0)
-    return os.getpid()
+def _ready() -> None:
+    """A worker's first call waits for its imports, which must not count against a peer."""
 
 
-def _run(trial: Trial) -> Row:
+def _run(trial: TrialRun) -> Row:
     job, measure = trial.case.job, MEASURES[trial.measure]
     with conditions(job), torch.set_grad_enabled(measure.trains):
         row = Row(trial.case.name, {}, trial.tokens)
@@ -122,7 +113,7 @@ def _run(trial: Trial) -> Row:
             if trial.case.name not in _workloads:
                 _workloads.clear()
                 _workloads[trial.case.name] = job.workload()
-            problem = Problem(trial.case, _workloads[trial.case.name].batch(trial.tokens))
+            problem = BenchProblem(trial.case, _workloads[trial.case.name].batch(trial.tokens))
         except torch.OutOfMemoryError:  # The other workers hold it, which is not the peer's fault.
             row.skipped[trial.who] = "the GPU's memory was full"
             return row

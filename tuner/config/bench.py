@@ -17,10 +17,11 @@ MEASURE_NAMES = (
 )  # fmt: skip
 DEFAULT_PEERS = (
     "vllm", "vllm_tuned", "deep_gemm", "flashinfer", "flashinfer_fused", "humming", "marlin",
-    "triton_kernels", "cutlass", "sonic", "grouped_mm", "grouped_mm_eager", "grouped_mm_gather",
-    "liger", "peft",
+    "triton_kernels", "cutlass", "grouped_mm", "grouped_mm_eager", "grouped_mm_gather", "liger",
+    "peft",
 )  # fmt: skip
-PEERS = (*DEFAULT_PEERS, "grouped_mm_compiled")
+# These two compile or tune for minutes, so they run only when they are named.
+PEER_NAMES = (*DEFAULT_PEERS, "grouped_mm_compiled", "sonic")
 _LEAST = {"vllm_trials": 0, "liger_shapes": 0, "lora_rank": 1, "rounds": 1}
 _MOST = 1024
 _GRID_MEASURES = {"training": ["training"], "finetuning": ["step", "frozen", "lora", "host"]}
@@ -50,11 +51,11 @@ class BenchOptions:
 
     @property
     def peer_names(self) -> list[str]:
-        return chosen("peers", self.peers, PEERS, DEFAULT_PEERS)
+        return chosen("peers", self.peers, PEER_NAMES, DEFAULT_PEERS)
 
     def check(self) -> None:
         chosen("grid", self.grid, GRIDS, [])
-        chosen("peers", self.peers, PEERS, [])
+        chosen("peers", self.peers, PEER_NAMES, [])
         if not self.measures:
             raise TunerError(f"bench.measure=[]: choose from {', '.join(MEASURE_NAMES)}")
         for name, least in _LEAST.items():

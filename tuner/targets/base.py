@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 # pickled, and prints well.
 Choice = Any
 LAYER = "MoELayer"  # As a choice: the layer's own kernels, on the tiles that it would look up.
-PACKED = "MoELayer in bf12"  # The same, on bf16 weights that were packed.
 
 
 class UnavailableError(Exception):
@@ -26,7 +25,7 @@ class UnavailableError(Exception):
 
 
 class Cell(NamedTuple):
-    """One search, and one entry of a table."""
+    """A token count and a pass: the subject of one search, and the key of a table's entry."""
 
     tokens: int
     pass_name: str = "forward"
@@ -47,7 +46,7 @@ class Result(NamedTuple):
 
     cell: Cell
     choice: Choice
-    # The job's source; or "untuned" if the run ended first, so that `choice` is the default.
+    # The job's source. It is "untuned" if the run ended first, and `choice` is then the default.
     source: str
     us: float | None = None
     default_us: float | None = None
@@ -69,7 +68,7 @@ class Target(ABC):
     def __init__(self, job: Job) -> None:
         self.job = job
         self.max_trials = job.max_trials or self.default_trials
-        self.comparison: Comparison | None = None  # of the `rivals`, once they are raced
+        self.comparison: Comparison | None = None  # of the `rivals`, once they are timed
 
     def cells(self) -> list[Cell]:
         return [Cell(tokens, name) for name in self.job.passes for tokens in self.job.batch_sizes]
@@ -111,7 +110,7 @@ class Target(ABC):
         return self.job.shape
 
     def rivals(self) -> Sequence[Choice]:
-        """What a user could run in place of this kernel. It is raced against the winners."""
+        """What a user could run in place of this kernel. It is timed against the winners."""
         return ()
 
     @abstractmethod

@@ -9,8 +9,10 @@ from typing import Any
 
 import triton
 
+from moe.integrations.serving import NAMES
 from moe.kernels import passes
 from moe.tables.lookup import FOLDER_VARIABLE, forget, tables_from, tiles_for, tuner_command
+from moe.tables.server_names import VLLM
 from moe.tables.table import (
     Entry,
     Provenance,
@@ -24,10 +26,9 @@ from moe.tiles.candidates import hint_variants
 from moe.tiles.cost import predict_us
 from moe.tiles.ranking import RankedTiles, best, default_tiles, is_proven
 from moe.tiles.tile import Tile
-from tuner.config.job import split_shape
 from tuner.errors import TunerError
-from tuner.targets.base import LAYER, PACKED, Cell, Choice, Result, Target, Variant
-from tuner.targets.server.advice import BACKENDS, in_vllm
+from tuner.targets.base import LAYER, Cell, Choice, Result, Target, Variant
+from tuner.targets.server.backends import as_served, backend_for, served_shapes
 from tuner.targets.server.launch import export
 from tuner.targets.shortlist import TileSet, diagonal, shortlists
 from tuner.timing import Run
@@ -124,7 +125,7 @@ class MoeTarget(Target):
         forget()
 
     def notes(self) -> list[str]:
-        if (served := in_vllm(self.job.shape)) == self.job.shape:
+        if (served := as_served(VLLM, self.job.shape)) == self.job.shape:
             return super().notes()
         note = (
             f"vLLM lays out this shard in its own way. For its table, run: {tuner_command(served)}"
@@ -133,7 +134,7 @@ class MoeTarget(Target):
 
     def closing_lines(self) -> list[str]:
         shape = self.job.shape
-        backend = BACKENDS.get(shape.format) if in_vllm(shape) == shape else None
+        backend = backend_for(shape.format) if as_served(VLLM, shape) == shape else None
         users = f"MoELayer or `vllm serve --moe-backend {backend}`" if backend else "MoELayer"
         return [f"To make {users} use it:", f"  {export(FOLDER_VARIABLE, self.job.folder)}"]
 
@@ -146,18 +147,16 @@ class MoeTarget(Target):
 
 @lru_cache(maxsize=1024)
 def _shortlists(target: MoeTarget, cell: Cell) -> list[RankedTiles]:
-    """Kept outside the target, which is pickled for every compilation."""
+    """The cache lies outside the target, because that is pickled for every compilation."""
     return shortlists(target.job, cell, target.max_trials)
 
 
 def resolve(target: Target, cell: Cell, choice: Choice) -> tuple[Target, Choice]:
-    """Who runs a choice: the job's target, but for `LAYER` and `PACKED`."""
-    if choice not in (LAYER, PACKED):
+    """The target that runs a choice. `LAYER` and our back ends' names run on our kernels."""
+    if choice != LAYER and choice not in NAMES:
         return target, choice
-    job = replace(target.job, shape=target.layer_shape())
-    if choice == PACKED:
-        packed = split_shape(job.layer, "bf12", job.tp, job.ep)
-        job = replace(job, shape=replace(packed, num_experts=job.shape.num_experts))
+    shape = target.layer_shape()
+    job = replace(target.job, shape=shape if choice == LAYER else served_shapes(shape)[choice])
     with tables_from(job.layer_folders):
         return MoeTarget(job), TileSet(tiles_for(job.shape, cell.tokens, job.gpu))
 

@@ -6,7 +6,6 @@ compiling any, and each distinct kernel then becomes one task.
 
 import asyncio
 import hashlib
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,13 +15,12 @@ from typing import Any, NamedTuple
 from moe.runtime.compile import build_launcher, listing
 from moe.tiles.gpu import Gpu
 from tuner.errors import TunerError, one_line
-from tuner.workers.processes import Queue, Worker, WorkerError
+from tuner.workers.processes import Queue, Worker, WorkerError, worker_count
 
 # Makes some Triton launches on meta tensors, so that their kernels can be listed.
 DryRun = Callable[[], object]
 
 NICENESS = 10  # The process that measures must not wait for a core.
-_MOST_WORKERS = 32
 _PRIORITIES = 2**20  # that one job may use
 _TENSOR_MEMORY_COLUMNS = 512
 
@@ -34,8 +32,7 @@ class Built(NamedTuple):
 
 def compile_workers(count: int | None, log: Path, preload: str) -> list[Worker]:
     """`count` workers, or one for each core."""
-    count = count or min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    return [Worker(log, preload, NICENESS) for _ in range(count)]
+    return [Worker(log, preload, NICENESS) for _ in range(count or worker_count())]
 
 
 class CompilePool:

@@ -14,11 +14,10 @@ from moe.runtime.compile import build_launcher, listing
 from moe.runtime.launch import INTERPRETED
 from moe.tiles.gpu import Gpu
 from tuner.workers.compile_pool import NICENESS, DryRun
+from tuner.workers.processes import worker_count
 
 Wait = Callable[[Hashable | None], None]  # for one dry run's kernels; for all, given None
 _Compile = Callable[[], object]  # compiles one kernel, and returns its binary
-
-_MOST_WORKERS = 16  # A container often sees more cores than it may use.
 
 _inherited: list[_Compile] = []
 
@@ -35,7 +34,7 @@ def compiling(
     if not kernels:
         yield lambda key: None
         return
-    workers = workers or min(max(len(os.sched_getaffinity(0)) - 1, 1), _MOST_WORKERS)
+    workers = workers or worker_count(len(kernels))
     with multiprocessing.get_context("fork").Pool(workers, _start_worker, (kernels,)) as pool:
         pending = {index: pool.apply_async(_compile, (index,)) for index in range(len(kernels))}
 

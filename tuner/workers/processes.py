@@ -1,4 +1,4 @@
-"""Worker processes that may crash or hang at no cost but the call that they were making."""
+"""Worker processes. If one crashes or hangs, only the call that it was making is lost."""
 
 import asyncio
 import heapq
@@ -10,12 +10,19 @@ import signal
 import threading
 import traceback
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from tuner.errors import TunerError, one_line
+
+_MOST_WORKERS = 32  # A container often sees more cores than it may use.
+
+
+def worker_count(tasks: int = _MOST_WORKERS) -> int:
+    """One worker for each core that this process may use, but no more than there are tasks."""
+    return max(1, min(tasks, len(os.sched_getaffinity(0)), _MOST_WORKERS))
 
 
 class WorkerError(Exception):
@@ -25,16 +32,22 @@ class WorkerError(Exception):
 def start_server(preload: str) -> None:
     """Start the process that workers are forked from. It imports `preload` in the background."""
     if multiprocessing.get_start_method(allow_none=True) == "loky":
-        # joblib's own method, which a new process would be asked to select and does not know.
+        # A new process would be told to use joblib's start method, which it does not know.
         multiprocessing.set_start_method("spawn", force=True)
     multiprocessing.set_forkserver_preload([preload])
     multiprocessing.forkserver.ensure_running()
 
 
 class Worker:
-    """A process that calls functions, one at a time. It starts when it is needed, also anew."""
+    """A process that calls functions, one at a time. It starts, or restarts, when it is needed.
 
-    def __init__(self, log: Path, preload: str, niceness: int = 0) -> None:
+    One that `has_children` may start processes of its own, which end with it.
+    """
+
+    def __init__(
+        self, log: Path, preload: str, niceness: int = 0, has_children: bool = False
+    ) -> None:
+        self._has_children = has_children
         self._log, self._preload, self._niceness = log, preload, niceness
         self._process: Any = None
         self.method = "forkserver"  # or "spawn", which is seconds slower but inherits nothing
@@ -58,7 +71,7 @@ class Worker:
             code = self._process.exitcode
             self.stop()
             raise WorkerError(f"its process died with exit code {code}") from None
-        except BaseException:  # cancelled: the late answer would be taken for the next call's
+        except BaseException:  # The call was cancelled. Its late answer would go to the next call.
             self.stop()
             raise
         if error is not None:
@@ -67,6 +80,9 @@ class Worker:
 
     def stop(self) -> None:
         if self._process is not None:
+            if self._has_children:
+                with suppress(ProcessLookupError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
             self._process.kill()
             self._pipe.close()
             self._process.join(5)  # Its GPU memory is free only once it has gone.
@@ -78,7 +94,7 @@ class Worker:
         self._log.parent.mkdir(parents=True, exist_ok=True)
         context: Any = multiprocessing.get_context(self.method)
         self._pipe, theirs = context.Pipe()
-        args = theirs, dict(os.environ), self._log.resolve(), self._niceness
+        args = theirs, dict(os.environ), self._log.resolve(), self._niceness, self._has_children
         process = context.Process(target=_serve, args=args, daemon=True)
         process.start()
         self._process = process
@@ -128,10 +144,15 @@ class Queue:
         self._idle.append(worker)
 
 
-def _serve(pipe: Connection, environment: dict[str, str], log: Path, niceness: int) -> None:
+def _serve(
+    pipe: Connection, environment: dict[str, str], log: Path, niceness: int, has_children: bool
+) -> None:
+    if has_children:
+        multiprocessing.current_process().daemon = False
+        os.setpgid(0, 0)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on.
     os.environ.clear()
-    os.environ.update(environment)  # The server's may be older.
+    os.environ.update(environment)  # The fork server's copy may be out of date.
     os.nice(niceness)
     with log.open("ab") as file:  # A failing compiler prints pages.
         os.dup2(file.fileno(), 1)
@@ -152,7 +173,7 @@ def _serve(pipe: Connection, environment: dict[str, str], log: Path, niceness: i
 
 
 def _end_with_parent() -> None:
-    """Even if the parent is killed while this process hangs on the GPU."""
+    """Exit when the parent does, even if this process hangs on the GPU."""
     if (parent := multiprocessing.parent_process()) is not None:
         parent.join()
         os._exit(1)

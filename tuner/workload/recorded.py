@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moe.tables.files import parse_json, read_bytes
 from tuner.errors import printable
-from tuner.workload.sheets import MOST_BYTES, Row, number, read_rows
+from tuner.workload.sheets import MOST_BYTES, SheetRow, number, read_rows
 
 MOST_IDS = 2**26
 _ID_BOUND = 2**31  # The kernels take int32.
@@ -103,7 +103,7 @@ def _from_text(path: Path) -> Tensor:
     return table
 
 
-def _body(rows: Iterator[Row]) -> Iterator[tuple[Row, list[str]]]:
+def _body(rows: Iterator[SheetRow]) -> Iterator[tuple[SheetRow, list[str]]]:
     """The rows below any title and heading, without the column of row numbers that pandas adds."""
     indexed = False
     for row in rows:
@@ -119,7 +119,7 @@ def _body(rows: Iterator[Row]) -> Iterator[tuple[Row, list[str]]]:
         indexed = not row.cells[0]
 
 
-def _words(row: Row, first: int = 0) -> list[str]:
+def _words(row: SheetRow, first: int = 0) -> list[str]:
     """A cell may hold a printed list, or numbers that spaces part. An empty cell stays one."""
     word = r"""[^\s,"'\[\]()]+""" if row.delimiter == "," else r"""[^\s"'\[\]()]+"""
     return [part for cell in row.cells[first:] for part in re.findall(word + "|^$", cell)]

@@ -23,14 +23,14 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(\1\d{3})*(?!\1)([.,]
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
-class Row(NamedTuple):
+class SheetRow(NamedTuple):
     line: int
     cells: list[str]  # without the empty ones at the end
     width: int  # with them
     delimiter: str
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_rows(path: Path) -> Iterator[SheetRow]:
     """The rows that are neither empty nor comments.
 
     A fault is a ValueError that names it.
@@ -50,7 +50,7 @@ def read_rows(path: Path) -> Iterator[Row]:
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                yield Row(reader.line_num, cells, len(row), delimiter)
+                yield SheetRow(reader.line_num, cells, len(row), delimiter)
     except (csv.Error, TypeError) as error:
         raise ValueError(f"it is no CSV file ({error}): save it as plain text") from None
 

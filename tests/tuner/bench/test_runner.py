@@ -15,13 +15,13 @@ from tests.tuner.bench.conftest import saved
 from tuner import bench, timing
 from tuner.bench import runner
 from tuner.bench.contenders import vllm
-from tuner.bench.contenders.base import Contender, Problem
+from tuner.bench.contenders.base import BenchProblem, Contender
 from tuner.bench.contenders.ours import MOE
 from tuner.bench.grids import TOKENS, cases, heats
 from tuner.bench.measures import MEASURES
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
-from tuner.peers.backends.common import NotApplicableError
+from tuner.peers.base import NotApplicableError
 from tuner.targets.base import Cell, Result
 from tuner.targets.moe import MoeTarget, TileSet
 
@@ -76,7 +76,7 @@ def test_a_peer_that_is_wrong_broken_or_absent_costs_only_itself(make_job, monke
     assert "relative error is 1," in row.failed["vllm"]
     assert row.failed["deep_gemm"] == "RuntimeError: no nvcc"
     assert row.skipped["grouped_mm"] == "bf16 only"
-    assert row.skipped.keys() >= {"flashinfer", "humming", "marlin", "cutlass", "sonic"}
+    assert row.skipped.keys() >= {"flashinfer", "humming", "marlin", "cutlass"}
 
 
 def test_a_peers_best_entry_counts(make_job, monkeypatch):
@@ -161,7 +161,7 @@ def test_the_reference_grid_has_known_vllm_tiles_for_every_cell():
     for case in found:
         workload = case.job.workload("meta")
         assert case.tokens == TOKENS
-        assert all(vllm.tuned_choices(Problem(case, workload.batch(t))) for t in TOKENS)
+        assert all(vllm.tuned_choices(BenchProblem(case, workload.batch(t))) for t in TOKENS)
 
 
 def test_the_grids_of_the_packed_formats():
@@ -223,7 +223,7 @@ def test_tuned_vllm_files_join_the_race(make_job, tmp_path):
         path.parent.mkdir(parents=True)
         tile = {"BLOCK_SIZE_M": block_m, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 64}
         path.write_text(json.dumps({"8": tile}))
-    tiles = vllm.tuned_choices(Problem(cases(job)[0], job.workload("meta").batch(8))).values()
+    tiles = vllm.tuned_choices(BenchProblem(cases(job)[0], job.workload("meta").batch(8))).values()
     assert [tile.block_m for tile in tiles][:2] == [256, 512]
     assert len(tiles) == 4
     path.write_text("{")

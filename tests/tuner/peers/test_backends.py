@@ -11,9 +11,11 @@ import torch.nn.functional as F
 
 from moe.tiles.gpu import Gpu
 from tuner.config.compose import compose_job
-from tuner.peers import backends
-from tuner.peers.backends import common, flashinfer, marlin, triton_kernels
-from tuner.peers.backends.common import NotApplicableError, vllm_module
+from tuner.peers import base
+from tuner.peers.backends import flashinfer, marlin, triton_kernels
+from tuner.peers.backends.common import vllm_module
+from tuner.peers.base import NotApplicableError
+from tuner.peers.registry import bind_backend, default_backend
 
 SMALL = [
     *("model.hidden_size=256", "model.intermediate_size=128", "model.num_experts=4"),
@@ -47,7 +49,7 @@ def mix(x, ids, topk_weights, expert):
     ],
 )
 def test_vllms_own_choice(overrides, name):
-    assert backends.default_backend(compose_job(overrides.split())) == name
+    assert default_backend(compose_job(overrides.split())) == name
 
 
 @pytest.mark.parametrize(
@@ -56,17 +58,17 @@ def test_vllms_own_choice(overrides, name):
         ("flashinfer_trtllm", "", "cannot call vLLM's flashinfer_trtllm"),
         ("flashinfer_cutedsl", "hw=a100", "need a Hopper GPU"),
         ("flashinfer_cutedsl", "model.expert_bias=true", "without expert biases"),
-        ("humming", "", "raced in int8, int4"),
+        ("humming", "", "timed in int8, int4"),
         ("humming", "dtype=int4", "Humming is not installed"),
         ("marlin", "dtype=int8 tp=4", "do not fit"),
-        ("cutlass", "dtype=fp8_channel model.activation=relu2", "raced with swiglu"),
+        ("cutlass", "dtype=fp8_channel model.activation=relu2", "timed with swiglu"),
     ],
 )
 def test_a_back_end_says_why_it_sits_out(monkeypatch, name, overrides, reason):
-    monkeypatch.setattr(common, "find_spec", lambda package: None)
+    monkeypatch.setattr(base, "find_spec", lambda package: None)
     job = small_job(overrides)
     with pytest.raises(NotApplicableError, match=reason):
-        backends.bind(name, job, job.workload("meta").batch(4))
+        bind_backend(name, job, job.workload("meta").batch(4))
 
 
 def test_weights_are_converted_once_and_die_with_the_workload():
@@ -74,12 +76,12 @@ def test_weights_are_converted_once_and_die_with_the_workload():
         made.append(None)
         return call.gate_up.clone()
 
-    workload, made, before = small_job().workload("meta"), [], len(common._converted)
+    workload, made, before = small_job().workload("meta"), [], len(base._converted)
     for tokens in (1, 64):
-        common.converted(workload.batch(tokens), convert)
-    assert (len(made), len(common._converted)) == (1, before + 1)
+        base.converted(workload.batch(tokens), convert)
+    assert (len(made), len(base._converted)) == (1, before + 1)
     del workload
-    assert len(common._converted) == before
+    assert len(base._converted) == before
 
 
 def test_flashinfers_best_pairing_is_found_from_few_trials():
@@ -119,7 +121,7 @@ def test_triton_kernels_one_activation_gives_both_of_ours(monkeypatch, activatio
     monkeypatch.setattr(triton_kernels, "_bundled", lambda name: flags)
     job = small_job(f"model.activation={activation} model.expert_bias=true")
     batch = job.workload("cpu").batch(9)
-    assert batch.error(backends.bind("triton_kernels", job, batch)) < 1e-4
+    assert batch.error(bind_backend("triton_kernels", job, batch)) < 1e-4
 
 
 @pytest.mark.vllm
@@ -143,7 +145,7 @@ def test_cutlass_is_given_each_weight_with_its_scales(monkeypatch, format):
         )
     job = small_job(f"dtype={format}")
     batch = job.workload("cpu").batch(9)
-    assert batch.error(backends.bind("cutlass", job, batch)) < 0.004
+    assert batch.error(bind_backend("cutlass", job, batch)) < 0.004
 
 
 @pytest.mark.vllm
@@ -172,7 +174,7 @@ def test_marlins_own_checks_accept_the_weights(monkeypatch, overrides):
         )
     job = small_job(overrides)
     batch = job.workload("cpu").batch(9)
-    assert torch.equal(backends.bind("marlin", job, batch)(0), 2 * batch.calls[0].x)
+    assert torch.equal(bind_backend("marlin", job, batch)(0), 2 * batch.calls[0].x)
 
 
 @pytest.mark.gpu
@@ -185,7 +187,7 @@ def test_a_back_end_is_right_under_expert_parallelism(name, format):
     job = replace(small_job(f"dtype={format} ep=2"), gpu=Gpu.of(torch.device("cuda")))
     batch = job.workload("cuda").batch(256)
     try:
-        run = backends.bind(name, job, batch)
+        run = bind_backend(name, job, batch)
     except NotApplicableError as reason:
         pytest.skip(str(reason))
     assert batch.error(run) < batch.tolerance

@@ -5,9 +5,10 @@ import shlex
 
 import pytest
 
+from moe.integrations.serving import BF12
 from tests.tuner.targets.common import make_target
-from tuner.peers import backends
-from tuner.targets.base import LAYER, PACKED, Cell, UnavailableError
+from tuner.peers.registry import default_backend
+from tuner.targets.base import LAYER, Cell, UnavailableError
 from tuner.targets.moe import resolve
 from tuner.targets.server.advice import DEFAULT, Comparison
 from tuner.tune import report
@@ -28,11 +29,11 @@ def advice(ratios, untimed=()):
 @pytest.mark.parametrize(
     ("ratios", "flag"),
     [
-        ({DEFAULT: 0.8, LAYER: 0.9, PACKED: 0.85}, ""),
+        ({DEFAULT: 0.8, LAYER: 0.9, BF12: 0.85}, ""),
         ({DEFAULT: 1.005, LAYER: 1.0}, ""),  # Within the noise, nothing is worth changing.
         ({DEFAULT: 1.1, LAYER: 1.05}, " --moe-backend triton"),
         ({DEFAULT: 0.95, LAYER: 0.9}, " --moe-backend moe"),
-        ({DEFAULT: 0.95, LAYER: 0.9, PACKED: 0.7}, " --moe-backend moe_bf12"),
+        ({DEFAULT: 0.95, LAYER: 0.9, BF12: 0.7}, " --moe-backend moe_bf12"),
     ],
 )
 def test_the_last_line_serves_with_the_fastest(ratios, flag):
@@ -50,9 +51,9 @@ def test_a_default_that_was_not_timed_gets_a_caution_and_its_reason():
 @pytest.mark.parametrize(
     ("overrides", "rivals"),
     [
-        ("", [LAYER, PACKED, DEFAULT]),
-        ("dtype=fp8", [LAYER]),
-        ("dtype=int4", [DEFAULT]),
+        ("", [LAYER, BF12, DEFAULT]),
+        ("dtype=fp8_channel", [LAYER, DEFAULT]),
+        ("dtype=int8", [LAYER, DEFAULT]),
         ("server.compare=false", []),
     ],
 )
@@ -71,7 +72,7 @@ def test_ours_is_timed_and_tuned_on_the_blocks_that_vllm_gives_it():
 
 def test_a_back_end_that_cannot_be_called_gives_its_reason():
     target = make_target(JOB, "hw=b200")
-    with pytest.raises(UnavailableError, match=backends.default_backend(target.job)):
+    with pytest.raises(UnavailableError, match=default_backend(target.job)):
         target.bind(target.job.workload("meta").batch(8), Cell(8), DEFAULT)
 
 

@@ -28,7 +28,7 @@ from tests.tuner.fakes import (
 )
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
-from tuner.targets.base import PACKED, Cell
+from tuner.targets.base import Cell
 from tuner.targets.moe import MoeTarget
 from tuner.tune import session
 from tuner.tune.journal import Journal, conditions, read_journal
@@ -239,7 +239,7 @@ def test_rivals_are_checked_and_raced_and_one_that_fails_is_dropped(job, capsys)
 def test_the_packed_rival_runs_the_real_kernels_on_weights_of_its_own(job):
     session.start(MoeTarget(job), ScriptedClock, False)
     try:
-        assert session.load(Cell(1), PACKED, "backends", True) is None
+        assert session.load(Cell(1), "moe_bf12", "backends", True) is None
         assert {shape.format for shape in session._sessions[0]._workloads} == {"bf16", "bf12"}
     finally:
         session.release()

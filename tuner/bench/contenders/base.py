@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tuner.bench.grids import Case
 from tuner.config.job import Job
-from tuner.peers.backends.common import Entries
+from tuner.peers.base import Entries
 from tuner.timing import Run
 from tuner.workload.batches import Batch, Call
 from tuner.workload.gradients import output_gradient
@@ -23,7 +23,7 @@ def leaf(tensor: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Step:
-    """A forward pass whose leaves are not those of `Problem.trainable`."""
+    """A forward pass whose leaves are not those of `BenchProblem.trainable`."""
 
     forward: Run
     # Of the call that was just made: x, the top-k weights, then what is trained.
@@ -36,7 +36,7 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class BenchProblem:
     """One shape at one token count. On meta tensors it serves to compile the kernels."""
 
     case: Case
@@ -87,9 +87,9 @@ def leaves_of(call: Call) -> list[Tensor]:
 
 
 class Contender(NamedTuple):
-    entries: Callable[[Problem], Entries]  # its ways of doing the work; the best one counts
+    entries: Callable[[BenchProblem], Entries]  # its ways of doing the work; the best one counts
     # Makes the entries' Triton launches on a meta problem, so that they can compile side by side.
-    dry_run: Callable[[Problem], object] | None = None
+    dry_run: Callable[[BenchProblem], object] | None = None
     # For one that is first run in another process, to compile there and to crash there if it must.
     # It raises NotApplicableError where that would be in vain, and loads nothing.
     check: Callable[[Job], object] | None = None

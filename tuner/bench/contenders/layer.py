@@ -18,9 +18,10 @@ from moe.nn.router import Router
 from moe.ops.linear import wide_logits
 from moe.reference import plain_route
 from tuner.bench.contenders import vllm
-from tuner.bench.contenders.base import Entries, Problem
+from tuner.bench.contenders.base import BenchProblem, Entries
 from tuner.bench.contenders.ours import MOE
-from tuner.peers.backends.common import NotApplicableError, vllm_module
+from tuner.peers.backends.common import vllm_module
+from tuner.peers.base import NotApplicableError
 from tuner.timing import Run
 
 TopK = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # (x, logits) -> weights, ids, ...
@@ -31,7 +32,7 @@ class _Inputs(NamedTuple):
     tokens: list[Tensor]  # each call's own, so that each reaches other experts
 
 
-def error(problem: Problem, run: Run) -> float:
+def error(problem: BenchProblem, run: Run) -> float:
     layers, tokens = _inputs(problem)
     router = layers[0].router
     routing = Routing(*plain_route(_logits(router, tokens[0]), router.selection_bias, router.rule))
@@ -40,7 +41,7 @@ def error(problem: Problem, run: Run) -> float:
 
 
 @lru_cache(maxsize=1)
-def _inputs(problem: Problem) -> _Inputs:
+def _inputs(problem: BenchProblem) -> _Inputs:
     batch, x = problem.batch, problem.batch.calls[0].x
     keywords = {**problem.job.layer, "intermediate_size": batch.shape.intermediate_size}
     keywords |= {"shared_intermediate_size": 0, "shared_gate": False}
@@ -61,7 +62,7 @@ def _logits(router: Router, x: Tensor) -> Tensor:
     return logits if router.bias is None else logits + router.bias
 
 
-def _ours(problem: Problem) -> Entries:
+def _ours(problem: BenchProblem) -> Entries:
     layers, tokens = _inputs(problem)
     (label,) = MOE.entries(problem)
     return {label: lambda index: layers[index](tokens[index])}
@@ -87,7 +88,7 @@ def _top_k_kernels(router: Router) -> dict[str, TopK]:
     return found | kernel("fused_topk_bias", "fused_topk_bias", **biased) if ungrouped else found
 
 
-def _vllm(choices: Callable[[Problem], vllm.Choices], problem: Problem) -> Entries:
+def _vllm(choices: Callable[[BenchProblem], vllm.Choices], problem: BenchProblem) -> Entries:
     (layers, tokens), experts = _inputs(problem), vllm.experts_of(problem)
     router = layers[0].router
 

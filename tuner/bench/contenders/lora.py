@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from moe.inputs import DIFFERENTIABLE, LoRA
-from tuner.bench.contenders.base import Contender, Entries, Problem, Step, leaf, leaves_of
+from tuner.bench.contenders.base import BenchProblem, Contender, Entries, Step, leaf, leaves_of
 from tuner.bench.contenders.ours import call_experts, dry_run_step
 from tuner.config.job import Job
-from tuner.peers.backends.common import require, require_package
+from tuner.peers.base import require, require_package
 from tuner.workload.batches import Call
 
 _SCALE = 2.0  # alpha over the rank
@@ -18,7 +18,7 @@ _NAMES = "gate_up_proj", "down_proj"
 
 
 @lru_cache(maxsize=1)
-def adapters(problem: Problem) -> list[LoRA]:
+def adapters(problem: BenchProblem) -> list[LoRA]:
     """Of gate_up and of down, in fp32 as PEFT keeps them. They move the weights by about half."""
     call, rank = problem.batch.calls[0], problem.job.bench.lora_rank
     generator = torch.Generator().manual_seed(problem.job.seed)
@@ -32,7 +32,7 @@ def adapters(problem: Problem) -> list[LoRA]:
     ]
 
 
-def _ours(problem: Problem) -> Entries:
+def _ours(problem: BenchProblem) -> Entries:
     gate_up, down = (LoRA(leaf(a), leaf(b), scale) for a, b, scale in adapters(problem))
     calls = problem.frozen
     step = Step(
@@ -42,7 +42,7 @@ def _ours(problem: Problem) -> Entries:
     return {"low rank": step}
 
 
-def _dry_run(problem: Problem) -> None:
+def _dry_run(problem: BenchProblem) -> None:
     gate_up, down = adapters(problem)
     trained = tuple(name for name in DIFFERENTIABLE if "lora" in name)
     dry_run_step(problem, trained, gate_up_lora=gate_up, down_lora=down)
@@ -65,7 +65,7 @@ def _check_peft(job: Job) -> None:
     require_package("peft", "PEFT")
 
 
-def _peft(problem: Problem) -> Entries:
+def _peft(problem: BenchProblem) -> Entries:
     """PEFT stores an adapter as a [E * r, depth] and b [rows, r * E]."""
     _check_peft(problem.job)
     import peft

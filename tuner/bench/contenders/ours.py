@@ -9,15 +9,12 @@ import torch
 from torch import Tensor
 
 import moe
-from moe.inputs import Routing
+from moe.inputs import Experts, Routing
 from moe.kernels import passes
-from moe.tables.lookup import tiles_for
-from moe.tiles.frozen import frozen_tiles
-from moe.tiles.invariant import WITHOUT_MATRIX_UNITS, invariant_tiles
-from moe.tiles.kinds import UNSORTED
+from moe.ops.dispatch import backward_tiles, forward_tiles
 from tuner.bench import meters
-from tuner.bench.contenders.base import Contender, Entries, Problem, Step, leaf, leaves_of
-from tuner.peers.backends.common import require
+from tuner.bench.contenders.base import BenchProblem, Contender, Entries, Step, leaf, leaves_of
+from tuner.peers.base import require
 from tuner.targets.base import Cell
 from tuner.targets.moe import MoeTarget, TileSet
 from tuner.timing import Run
@@ -26,17 +23,13 @@ from tuner.workload.batches import Call
 _FEWEST_FOR_NEW_COUNTS = 512  # Below, the added tokens would change the work too much.
 
 
-def _on_tiles(problem: Problem, tiles: TileSet) -> Run:
-    """The forward pass as the tuner times it."""
-    return MoeTarget(problem.job).bind(problem.batch, Cell(problem.batch.tokens), tiles)
+def _untuned(problem: BenchProblem) -> Entries:
+    target, cell = MoeTarget(problem.job), Cell(problem.batch.tokens)
+    tiles = target.default(cell)
+    return {str(tiles): target.bind(problem.batch, cell, tiles)}
 
 
-def _untuned(problem: Problem) -> Entries:
-    tiles = MoeTarget(problem.job).default(Cell(problem.batch.tokens))
-    return {str(tiles): _on_tiles(problem, tiles)}
-
-
-def _dry_run_untuned(problem: Problem) -> None:
+def _dry_run_untuned(problem: BenchProblem) -> None:
     (run,) = _untuned(problem).values()
     run(0)
 
@@ -44,6 +37,7 @@ def _dry_run_untuned(problem: Problem) -> None:
 def call_experts(call: Call, **options: Any) -> Tensor:
     x, routing, experts, gate_up, down = call
     name, total = experts.activation.name, experts.total_experts
+    options |= {"gate_up_bias": experts.gate_up.bias, "down_bias": experts.down.bias}
     return moe.fused_experts(x, gate_up, down, *routing, name, total_experts=total, **options)
 
 
@@ -51,7 +45,7 @@ def _public(calls: Sequence[Call], **options: Any) -> Run:
     return lambda index: call_experts(calls[index], **options)
 
 
-def _frozen(problem: Problem) -> Entries:
+def _frozen(problem: BenchProblem) -> Entries:
     calls = problem.frozen
     return {"": Step(_public(calls), lambda index: leaves_of(calls[index]))}
 
@@ -62,7 +56,7 @@ def _resized(call: Call, tokens: int) -> Call:
     return call._replace(x=call.x[rows], routing=Routing(*(part[rows] for part in call.routing)))
 
 
-def _invariant(problem: Problem) -> Entries:
+def _invariant(problem: BenchProblem) -> Entries:
     call, most = problem.batch.calls[0], max(problem.case.tokens)
     own = call_experts(call, batch_invariant=True)
     for tokens in (1, most):
@@ -73,7 +67,7 @@ def _invariant(problem: Problem) -> Entries:
     return {label: _public(problem.batch.calls, batch_invariant=True)}
 
 
-def _new_counts(problem: Problem, calls: Sequence[Call], calls_a_lap: int) -> Entries:
+def _new_counts(problem: BenchProblem, calls: Sequence[Call], calls_a_lap: int) -> Entries:
     """Each call has one more token than the last. The first, which is checked, has the batch's."""
     tokens, more = problem.batch.tokens, problem.job.bench.rounds * calls_a_lap
     require(tokens >= _FEWEST_FOR_NEW_COUNTS, f"it starts from {_FEWEST_FOR_NEW_COUNTS} tokens")
@@ -96,53 +90,47 @@ def _new_counts(problem: Problem, calls: Sequence[Call], calls_a_lap: int) -> En
     return {f"{tokens + 1} to {tokens + more}": Step(run, lambda _: leaves_of(latest[0]))}
 
 
-def _looked_up(problem: Problem, pass_name: str = "forward") -> TileSet:
-    return TileSet(tiles_for(problem.batch.shape, problem.batch.tokens, problem.job.gpu, pass_name))
+def _forward_tiles(problem: BenchProblem, experts: Experts, saves: bool = False) -> TileSet:
+    batch, gpu = problem.batch, problem.job.gpu
+    return TileSet(forward_tiles(experts.flatten(), batch.shape, batch.tokens, gpu, saves))
 
 
-def _dry_run(problem: Problem) -> None:
-    _on_tiles(problem, _looked_up(problem))(0)
+def _step_tiles(problem: BenchProblem, experts: Experts) -> TileSet:
+    batch, gpu = problem.batch, problem.job.gpu
+    backward = backward_tiles(experts.flatten(), batch.shape, batch.tokens, gpu)
+    return TileSet({**_forward_tiles(problem, experts, saves=True), **backward})
 
 
-def _training_tiles(problem: Problem) -> TileSet:
-    shape, tokens, gpu = problem.batch.shape, problem.batch.tokens, problem.job.gpu
-    forward = tiles_for(shape, tokens, gpu, "forward", UNSORTED)
-    return TileSet({**forward, **_looked_up(problem, "backward")})
+def _tuned(problem: BenchProblem) -> Entries:
+    calls = problem.batch.calls
+    return {str(_forward_tiles(problem, calls[0].experts)): _public(calls)}
 
 
-def dry_run_step(problem: Problem, trained: tuple[str, ...], **adapters: Any) -> None:
+def _training(problem: BenchProblem) -> Entries:
+    calls = problem.trainable
+    return {str(_step_tiles(problem, calls[0].experts)): _public(calls)}
+
+
+def dry_run_forward(problem: BenchProblem, batch_invariant: bool = False) -> None:
+    x, routing, experts = problem.batch.calls[0][:3]
+    experts = experts._replace(batch_invariant=batch_invariant)
+    passes.forward(x, routing, experts, _forward_tiles(problem, experts), problem.job.gpu)
+
+
+def dry_run_step(problem: BenchProblem, trained: tuple[str, ...], **adapters: Any) -> None:
     """`trained` names the inputs that get a gradient besides x and the top-k weights."""
-    (x, routing, experts), batch, gpu = problem.batch.calls[0][:3], problem.batch, problem.job.gpu
+    (x, routing, experts), gpu = problem.batch.calls[0][:3], problem.job.gpu
     experts, wanted = experts._replace(**adapters), ("x", "topk_weights", *trained)
-    forward = tiles_for(batch.shape, batch.tokens, gpu, "forward", UNSORTED)
-    saved = passes.empty_saved(x, routing, experts)
-    passes.forward(x, routing, experts, forward, gpu, saved)
-    if experts.down.scales is None:
-        backward = tiles_for(batch.shape, batch.tokens, gpu, "backward")
-    else:
-        backward = frozen_tiles(batch.shape, batch.tokens, gpu)
-    passes.gradients(x, x, saved, routing, experts, backward, gpu, wanted)
-
-
-def _dry_run_invariant(problem: Problem) -> None:
-    (x, routing, experts), shape, gpu = (
-        problem.batch.calls[0][:3],
-        problem.job.shape,
-        problem.job.gpu,
-    )
-    usual = tiles_for(shape, len(x), gpu, "forward", WITHOUT_MATRIX_UNITS)
-    tiles = invariant_tiles(usual, shape, len(x), gpu, WITHOUT_MATRIX_UNITS)
-    passes.forward(x, routing, experts._replace(batch_invariant=True), tiles, gpu)
+    tiles, saved = _step_tiles(problem, experts), passes.empty_saved(x, routing, experts)
+    passes.forward(x, routing, experts, tiles, gpu, saved)
+    passes.gradients(x, x, saved, routing, experts, tiles, gpu, wanted)
 
 
 UNTUNED = Contender(_untuned, _dry_run_untuned)
-MOE = Contender(lambda problem: {str(_looked_up(problem)): _public(problem.batch.calls)}, _dry_run)
-MOE_TRAINING = Contender(
-    lambda problem: {str(_training_tiles(problem)): _public(problem.trainable)},
-    partial(dry_run_step, trained=("gate_up", "down")),
-)
+MOE = Contender(_tuned, dry_run_forward)
+MOE_TRAINING = Contender(_training, partial(dry_run_step, trained=("gate_up", "down")))
 MOE_FROZEN = Contender(_frozen, partial(dry_run_step, trained=()))
-INVARIANT = Contender(_invariant, _dry_run_invariant)
+INVARIANT = Contender(_invariant, partial(dry_run_forward, batch_invariant=True))
 NEW_COUNT = Contender(lambda problem: _new_counts(problem, problem.batch.calls, meters.HOST_CALLS))
 NEW_COUNT_TRAINING = Contender(
     lambda problem: _new_counts(problem, problem.trainable, meters.STEPS_IN_A_RUN)

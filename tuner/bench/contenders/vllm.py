@@ -12,9 +12,10 @@ from moe.tables import server_files
 from moe.tables.files import user_path
 from moe.tables.server_names import VLLM
 from moe.tiles.tile import Tile
-from tuner.bench.contenders.base import Contender, Entries, Problem
+from tuner.bench.contenders.base import BenchProblem, Contender, Entries
 from tuner.config.job import Job
-from tuner.peers.backends.common import NotApplicableError, vllm_module
+from tuner.peers.backends.common import vllm_module
+from tuner.peers.base import NotApplicableError
 from tuner.peers.common import ServerTile
 from tuner.peers.vllm import VllmExperts
 from tuner.targets.server import cost
@@ -24,7 +25,7 @@ _KNOWN_TILES = Path(__file__).with_name("vllm_tiles.json")
 Choices = Mapping[str, Tile | None]  # by label; None is vLLM's own choice
 
 
-def experts_of(problem: Problem) -> list[VllmExperts]:
+def experts_of(problem: BenchProblem) -> list[VllmExperts]:
     """vLLM's view of each call's weights."""
     vllm_module("fused_moe")
     made: dict[int, VllmExperts] = {}
@@ -38,11 +39,11 @@ def experts_of(problem: Problem) -> list[VllmExperts]:
     return [made[id(call.down)] for call in problem.batch.calls]
 
 
-def own_choice(problem: Problem) -> Choices:
+def own_choice(problem: BenchProblem) -> Choices:
     return {"its own tile": None}
 
 
-def tuned_choices(problem: Problem) -> Choices:
+def tuned_choices(problem: BenchProblem) -> Choices:
     """The tiles of tuned files, the best ones known, and the predicted ones that were asked for."""
     job, tokens = problem.job, problem.batch.tokens
     tiles: list[Tile] = [ServerTile.from_json(file.entry(tokens)) for file in tuned_files(job)]
@@ -74,7 +75,7 @@ def _read_known_tiles() -> dict[str, Any]:
     return json.loads(_KNOWN_TILES.read_text())
 
 
-def _triton(choices: Callable[[Problem], Choices], problem: Problem) -> Entries:
+def _triton(choices: Callable[[BenchProblem], Choices], problem: BenchProblem) -> Entries:
     experts, calls = experts_of(problem), problem.batch.calls
 
     def run(tile: Tile | None, index: int) -> Tensor:
@@ -83,7 +84,7 @@ def _triton(choices: Callable[[Problem], Choices], problem: Problem) -> Entries:
     return {label: partial(run, tile) for label, tile in choices(problem).items()}
 
 
-def _dry_run(choices: Callable[[Problem], Choices], problem: Problem) -> None:
+def _dry_run(choices: Callable[[BenchProblem], Choices], problem: BenchProblem) -> None:
     experts, (x, routing, *_) = experts_of(problem)[0], problem.batch.calls[0]
     for tile in choices(problem).values():
         experts.compile(x, *routing, tile, problem.job.gpu)  # type: ignore[arg-type]

@@ -7,16 +7,17 @@ from torch import Tensor
 
 from tuner.config.job import Job
 from tuner.peers.backends import common
-from tuner.peers.backends.common import Entries, require, vllm_module
+from tuner.peers.backends.common import vllm_module
+from tuner.peers.base import Entries, require, require_layer, require_package
 from tuner.workload.batches import Batch
 
 
 def check(job: Job) -> None:
-    common.require_layer(job, ["fp8_channel", "fp8_tensor"], ["swiglu", "geglu", "geglu_tanh"])
+    require_layer(job, ["fp8_channel", "fp8_tensor"], ["swiglu", "geglu", "geglu_tanh"])
     ragged = job.shape.hidden_size % 16 or job.shape.intermediate_size % 16
     require(not ragged, "it takes H and I in multiples of 16")
     require(job.gpu.capability // 10 in (9, 10), "it needs a Hopper or Blackwell GPU")
-    common.require_package("vllm", "vLLM")
+    require_package("vllm", "vLLM")
 
 
 def entries(job: Job, batch: Batch) -> Entries:

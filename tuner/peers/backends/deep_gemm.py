@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tuner.config.job import Job
 from tuner.peers.backends import common
-from tuner.peers.backends.common import Entries, require, vllm_module
+from tuner.peers.backends.common import vllm_module
+from tuner.peers.base import Entries, require, require_layer, require_package
 from tuner.workload.batches import Batch
 
 _BLOCK = 128  # its scale block, and the fewest tokens for which vLLM picks it
@@ -19,12 +20,12 @@ _BLOCK = 128  # its scale block, and the fewest tokens for which vLLM picks it
 
 def check(job: Job) -> None:
     shape = job.shape
-    common.require_layer(job, ["fp8"], ["swiglu"])
+    require_layer(job, ["fp8"], ["swiglu"])
     ragged = shape.hidden_size % _BLOCK or shape.intermediate_size % _BLOCK
     whole = {*shape.up_block, *shape.down_block} == {_BLOCK} and not ragged
     require(whole, "it takes whole 128 x 128 blocks")
     require(job.gpu.capability >= 90, "it needs an NVIDIA GPU from Hopper on")
-    common.require_package("vllm", "vLLM")
+    require_package("vllm", "vLLM")
 
 
 def entries(job: Job, batch: Batch) -> Entries:

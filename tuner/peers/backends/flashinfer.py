@@ -7,9 +7,9 @@ from torch import Tensor
 
 from tuner import timing
 from tuner.config.job import Job
-from tuner.peers.backends import common, flashinfer_cache
-from tuner.peers.backends.common import Entries, require
+from tuner.peers.backends import flashinfer_cache
 from tuner.peers.backends.flashinfer_cache import module
+from tuner.peers.base import Entries, converted, require, require_layer, require_package
 from tuner.workload.batches import Batch, Call
 
 Tactic = tuple[int, Any, Any]  # the rows of a tile, then the settings of each GEMM
@@ -25,13 +25,13 @@ _TUNING_CALLS, _TUNING_ROUNDS = 4, 2
 
 
 def check(job: Job) -> None:
-    common.require_layer(job, ["bf16", "fp16"], _ACTIVATIONS)
+    require_layer(job, ["bf16", "fp16"], _ACTIVATIONS)
     shape = job.shape
     ragged = shape.hidden_size % 8 or shape.intermediate_size % (32 if shape.gated else 8)
     require(not ragged, "it takes H in multiples of 8, and a gated I in multiples of 32")
     require(job.gpu.capability == 90, "these kernels need a Hopper GPU")
-    common.require_package("flashinfer", "FlashInfer")
-    common.require_package("cutlass", "the CuTe DSL")
+    require_package("flashinfer", "FlashInfer")
+    require_package("cutlass", "the CuTe DSL")
 
 
 def entries(job: Job, batch: Batch, fused: bool = False) -> Entries:
@@ -55,7 +55,7 @@ def entries(job: Job, batch: Batch, fused: bool = False) -> Entries:
         **constants,
     }
     calls = batch.calls
-    gate_up = common.converted(batch, _convert) if shape.gated else [c.gate_up for c in calls]
+    gate_up = converted(batch, _convert) if shape.gated else [c.gate_up for c in calls]
     inputs = [(c.x, *c.routing, first, c.down) for c, first in zip(calls, gate_up, strict=True)]
 
     def run(tactic: Tactic, index: int) -> Tensor:

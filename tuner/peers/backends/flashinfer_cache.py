@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe.tables.files import user_path
+from tuner.workers.processes import worker_count
 
 FIRST_GEMM = "sm90_contiguous_gather_grouped_gemm_act_fusion"
 SECOND_GEMM = "sm90_contiguous_grouped_gemm_finalize_fusion"
@@ -33,7 +34,6 @@ _WITHOUT_GPU = {
     "CUTE_DSL_ARCH": "sm_90a",
     "FLASHINFER_CUDA_ARCH_LIST": "9.0a",
 }
-_MOST_WORKERS = 16
 
 _loaded: dict[Path, Any] = {}
 _listings: list[list["Kernel"]] = []
@@ -128,6 +128,5 @@ def _folder() -> Path:
 def _serve() -> None:
     _compilers()
     kernels = pickle.load(sys.stdin.buffer)
-    workers = min(len(kernels), len(os.sched_getaffinity(0)), _MOST_WORKERS)
-    with multiprocessing.get_context("fork").Pool(workers) as pool:
+    with multiprocessing.get_context("fork").Pool(worker_count(len(kernels))) as pool:
         pool.map(Kernel.build, kernels, chunksize=1)  # It finishes the others before it raises.

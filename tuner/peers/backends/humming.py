@@ -11,7 +11,8 @@ from torch import Tensor
 from moe.formats.base import Projection
 from tuner.config.job import Job
 from tuner.peers.backends import common
-from tuner.peers.backends.common import Entries, require, vllm_module
+from tuner.peers.backends.common import vllm_module
+from tuner.peers.base import Entries, converted, require, require_layer, require_package
 from tuner.peers.vllm import VLLM_ACTIVATIONS
 from tuner.workload.batches import Batch, Call
 
@@ -38,14 +39,14 @@ class _Matrix(NamedTuple):
 
 
 def check(job: Job) -> None:
-    common.require_layer(job, _TYPES, VLLM_ACTIVATIONS)
+    require_layer(job, _TYPES, VLLM_ACTIVATIONS)
     shape = job.shape
     sides = (shape.hidden_size, shape.up_block[1]), (shape.intermediate_size, shape.down_block[1])
     fits = all(depth % max(32, group) == 0 and not 0 < group < 16 for depth, group in sides)
     require(fits, "its tiles do not fit these sizes or scale groups")
     require(job.gpu.capability >= 80, "it needs an NVIDIA GPU from Ampere on")
-    common.require_package("humming", "Humming")
-    common.require_package("vllm", "vLLM, whose sort and sum it runs between,")
+    require_package("humming", "Humming")
+    require_package("vllm", "vLLM, whose sort and sum it runs between,")
 
 
 def entries(job: Job, batch: Batch) -> Entries:
@@ -55,7 +56,7 @@ def entries(job: Job, batch: Batch) -> Entries:
     weigh = vllm_module("fused_moe.moe_fused_mul_sum").moe_fused_mul_sum
     activations = vllm_module("quantization.utils.humming.activation")
     activation = activations.get_humming_activation(common.vllm_activation(job))
-    forward, weights = import_module("humming.forward"), common.converted(batch, _convert)
+    forward, weights = import_module("humming.forward"), converted(batch, _convert)
     shape, x, expert_map = batch.shape, batch.calls[0].x, common.expert_map(batch)
     rows, local_rows = len(x) * shape.top_k, math.ceil(shape.local_rows(len(x)))
     tiles = [matrix.tile(local_rows) for matrix in weights[0]]

@@ -11,7 +11,8 @@ from moe.formats.weight import as_projection
 from moe.tables.server_names import VLLM
 from tuner.config.job import Job
 from tuner.peers.backends import common
-from tuner.peers.backends.common import Entries, require, vllm_module
+from tuner.peers.backends.common import vllm_module
+from tuner.peers.base import Entries, converted, require, require_layer, require_package
 from tuner.peers.common import import_from
 from tuner.peers.vllm import VLLM_ACTIVATIONS
 from tuner.workload.batches import Batch, Call
@@ -21,7 +22,7 @@ _MXFP4_GROUP = 32
 _PADDING_SCALE = 120  # 2**-7. The padded values are zero, so any finite scale would do.
 
 
-class _Weights(NamedTuple):
+class _Repacked(NamedTuple):
     w1: Tensor
     w2: Tensor
     w1_scale: Tensor
@@ -29,7 +30,7 @@ class _Weights(NamedTuple):
 
 
 def check(job: Job) -> None:
-    common.require_layer(job, _TYPES, VLLM_ACTIVATIONS)
+    require_layer(job, _TYPES, VLLM_ACTIVATIONS)
     shape = job.shape
     groups = {shape.up_block[1], shape.down_block[1]}
     if job.format == "mxfp4":
@@ -39,14 +40,14 @@ def check(job: Job) -> None:
         fits = groups <= {0, 32, 64, 128} and not ragged
     require(fits, "its tiles do not fit these sizes or scale groups")
     require(job.gpu.capability >= 80, "it needs an NVIDIA GPU from Ampere on")
-    common.require_package("vllm", "vLLM")
+    require_package("vllm", "vLLM")
 
 
 def entries(job: Job, batch: Batch) -> Entries:
     """Where vLLM pads the hidden size, padding the tokens is not timed."""
     check(job)
     run_experts = vllm_module("fused_moe.experts.marlin_moe").fused_marlin_moe
-    weights = common.converted(batch, _mxfp4 if job.format == "mxfp4" else _integers)
+    weights = converted(batch, _mxfp4 if job.format == "mxfp4" else _integers)
     hidden = batch.shape.hidden_size
     x = F.pad(batch.calls[0].x, (0, 16 * weights[0].w1.shape[1] - hidden))
     shared = {
@@ -80,7 +81,7 @@ def _sum(rows: Tensor, out: Tensor, *routing: object) -> Tensor:
     return out
 
 
-def _integers(call: Call) -> _Weights:
+def _integers(call: Call) -> _Repacked:
     permute = vllm_module("quantization.utils.marlin_utils").marlin_moe_permute_scales
     values, scales = [], []
     for weight in call.gate_up, call.down:
@@ -93,10 +94,10 @@ def _integers(call: Call) -> _Weights:
         codes, factors = (tensor.mT.contiguous() for tensor in pair)  # GPTQ's layout
         values.append(_vllm("_custom_ops").gptq_marlin_moe_repack(codes, depth, rows, bits))
         scales.append(permute(factors, depth, rows, projection.block[1] or -1))
-    return _Weights(*values, *scales)
+    return _Repacked(*values, *scales)
 
 
-def _mxfp4(call: Call) -> _Weights:
+def _mxfp4(call: Call) -> _Repacked:
     """vLLM pads H to a multiple of 256, and I to one of 128."""
     gate_up, down = call.experts.gate_up, call.experts.down
     assert gate_up.scales is not None and down.scales is not None
@@ -113,4 +114,4 @@ def _mxfp4(call: Call) -> _Weights:
         padded += [common.in_vllm_order(first, call), second]
     prepare = vllm_module("quantization.utils.marlin_utils_fp4").prepare_moe_mxfp4_layer_for_marlin
     layer = SimpleNamespace(params_dtype=torch.bfloat16)
-    return _Weights(*prepare(layer, *padded, None, None)[:4])
+    return _Repacked(*prepare(layer, *padded, None, None)[:4])

@@ -14,7 +14,8 @@ from torch import Tensor
 from moe.formats.base import Projection
 from tuner.config.job import Job
 from tuner.peers.backends import common
-from tuner.peers.backends.common import Entries, interleave, require, vllm_module
+from tuner.peers.backends.common import vllm_module
+from tuner.peers.base import Entries, converted, interleave, require, require_layer, require_package
 from tuner.workload.batches import Batch, Call
 
 _ACTIVATIONS = {"swiglu": {"swiglu_alpha": 1.0, "swiglu_limit": 1e30}, "swiglu_clamped": {}}
@@ -22,18 +23,18 @@ _MODULE = "fused_moe.experts.gpt_oss_triton_kernels_moe"
 
 
 def check(job: Job) -> None:
-    common.require_layer(job, ["bf16", "mxfp4"], _ACTIVATIONS, bias=True)
+    require_layer(job, ["bf16", "mxfp4"], _ACTIVATIONS, bias=True)
     shape = job.shape
     ragged = shape.hidden_size % 64 or shape.intermediate_size % 64
-    require(not ragged, "it is raced on H and I in multiples of 64")
+    require(not ragged, "it is timed on H and I in multiples of 64")
     require(job.gpu.capability >= 90, "it needs an NVIDIA GPU from Hopper on")
-    common.require_package("vllm", "vLLM")
+    require_package("vllm", "vLLM")
 
 
 def entries(job: Job, batch: Batch) -> Entries:
     check(job)
     module, shape = vllm_module(_MODULE, "triton_kernel_fused_experts"), batch.shape
-    weights, expert_map = common.converted(batch, _convert), common.expert_map(batch)
+    weights, expert_map = converted(batch, _convert), common.expert_map(batch)
     options = {"topk": shape.top_k, **_ACTIVATIONS[job.activation]}
 
     def run(index: int) -> Tensor:

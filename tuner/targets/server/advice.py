@@ -1,32 +1,27 @@
-"""Which of vLLM's back ends to serve with, from their times on the same work."""
+"""Which of a server's back ends to serve with, from their times on the same work."""
 
 import math
 import statistics
 from dataclasses import dataclass, field
 
-from moe.tables.server_names import VLLM
-from moe.tiles.shape import Shape
-from tuner.targets.base import LAYER, PACKED, Choice
+from moe.integrations.serving import NAMES, PLAIN
+from tuner.targets.base import LAYER, Choice
 
+# The other contenders are `LAYER`, which is the back end `moe`, and our other back ends by name.
 TRITON = "Triton, tuned"
-DEFAULT = "vLLM's default"
-# `vllm serve --moe-backend` takes these. The default back end needs no flag.
-FLAGS = {TRITON: "triton", LAYER: "moe", PACKED: "moe_bf12"}
-# The one of ours that runs each format in vLLM.
-BACKENDS = dict.fromkeys(("bf16", "fp16", "fp8", "fp8_channel", "fp8_tensor"), FLAGS[LAYER])
-BACKENDS["bf12"] = FLAGS[PACKED]
-# Serving is mostly decoding, so three of the four are such batches.
+DEFAULT = "the server's default"
+# Serving is mostly decoding, so three of these four token counts are small.
 TOKENS = (8, 64, 256, 4096)
 _LEAST_GAIN = 1.01
 
 
 @dataclass
 class Comparison:
-    """Each contender was raced against the tuned Triton tiles."""
+    """The times of some back ends, each taken in turns with the tuned Triton tiles."""
 
     triton_us: dict[int, float] = field(default_factory=dict)  # by token count
     ratios: dict[Choice, dict[int, float]] = field(default_factory=dict)  # its time over Triton's
-    noise: float = 0.0  # the largest in any race
+    noise: float = 0.0  # the largest at any token count
     untimed: dict[Choice, str] = field(default_factory=dict)  # with the reason
 
     def means(self) -> dict[Choice, float]:
@@ -38,10 +33,13 @@ class Comparison:
         }
         return {TRITON: 1.0} | whole
 
-    def fastest(self, without: Choice = None) -> Choice:
-        """Within the noise, the one that changes least about a server wins."""
+    def fastest(self, exact: bool = False) -> Choice:
+        """Within the noise, the one that changes least about a server wins.
+
+        With `exact`, the back ends that round the weights or the activations further are left out.
+        """
         means, margin = self.means(), self.noise / math.sqrt(len(self.triton_us) or 1)
-        order = [n for n in (DEFAULT, TRITON, LAYER, PACKED) if n in means and n != without]
+        order = [n for n in (DEFAULT, TRITON, LAYER, *(() if exact else NAMES)) if n in means]
         limit = min(means[name] for name in order) * max(_LEAST_GAIN, 1 + margin)
         return next(name for name in order if means[name] <= limit)
 
@@ -54,10 +52,6 @@ class Comparison:
         return rows
 
 
-def in_vllm(shape: Shape) -> Shape:
-    """What our back end is given. Where a shard cuts fp8 blocks, vLLM makes them square."""
-    return VLLM.served(shape) if shape.format == "fp8" else shape
-
-
 def label(contender: Choice) -> str:
-    return FLAGS[contender] if contender in (LAYER, PACKED) else contender
+    """For one of our back ends, this is also the value of the server's flag."""
+    return PLAIN if contender == LAYER else contender

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from moe.integrations.serving import NAMES, PLAIN
 from moe.tables import server_files
 from moe.tables.files import locked, write_atomically
 from moe.tables.server_files import ServerFile
@@ -27,9 +28,13 @@ from tuner.peers.common import (
     require,
 )
 from tuner.peers.formats import SERVER_FORMATS
-from tuner.targets.base import Cell, Result, Target
+from tuner.peers.registry import default_backend
+from tuner.targets.base import LAYER, Cell, Choice, Result, Target
+from tuner.targets.server.advice import DEFAULT, TRITON, Comparison, label
+from tuner.targets.server.backends import as_served, backend_for, served_shapes
 from tuner.targets.server.cost import candidates, predict_us
 from tuner.targets.server.job import check, start_file, with_stand_in
+from tuner.targets.server.launch import export, our_lines, serve_command
 from tuner.targets.server.replay import read_trials
 from tuner.targets.server.search import next_tiles
 from tuner.timing import Run
@@ -82,6 +87,14 @@ class ServerTarget(Target):
         gate_up, down, up_bias, down_bias = self.weights(call)
         activation, total = self.job.activation, self.shape.total_experts
         return self.experts(gate_up, down, activation, total, call.x.dtype, (up_bias, down_bias))
+
+    def layer_shape(self) -> Shape:
+        return as_served(self.server, self.job.shape)
+
+    def rivals(self) -> Sequence[Choice]:
+        if not self.options.compare or not backend_for(self.job.format):
+            return []
+        return [LAYER if name == PLAIN else name for name in served_shapes(self.layer_shape())]
 
     def cells(self) -> list[Cell]:
         sizes: Sequence[int] = self.job.batch_sizes
@@ -151,7 +164,7 @@ class ServerTarget(Target):
             self.wrap(call).compile(*self.inputs(call), choice, self.job.gpu)
 
     def bind(self, batch: Batch, cell: Cell, choice: ServerTile) -> Run:
-        calls = [(_wrapped(self, _Weights(call)), self.inputs(call)) for call in batch.calls]
+        calls = [(_wrapped(self, _ByWeights(call)), self.inputs(call)) for call in batch.calls]
         return lambda index: calls[index][0](*calls[index][1], choice)
 
     def inputs(self, call: Call) -> tuple[Tensor, Tensor, Tensor]:
@@ -167,7 +180,7 @@ class ServerTarget(Target):
                 f"{self.server.title} pads this shard to {padded}: measure it with "
                 f"model.intermediate_size={padded * self.job.tp}, which gives the same file"
             )
-        # Earlier releases timed int8 on the per-channel kernel, and those times must not resume.
+        # A saved journal may hold int8 times of the per-channel kernel, which must not resume.
         kernel = {"int8": "group-wise"} if self.job.format == "int8" else {}
         return {self.server.package: installed_version(self.server)} | kernel
 
@@ -220,6 +233,46 @@ class ServerTarget(Target):
             )
         return notes
 
+    def closing_lines(self) -> list[str]:
+        """The lines that serve with the fastest back end that was timed."""
+        fastest = (self.comparison or Comparison()).fastest()
+        if fastest == DEFAULT:
+            return [serve_command(self.server, self.job)]
+        if fastest == TRITON:
+            return [export(self.variable, self.job.folder), self.triton_command()]
+        return our_lines(self.server, self.job, label(fastest))
+
+    def triton_command(self) -> str:
+        """The line that makes the server run its Triton kernel."""
+        return serve_command(self.server, self.job, "triton")
+
+    def advice(self) -> list[str]:
+        """What the closing lines rest on, and what they do not."""
+        found, title = self.comparison or Comparison(), self.server.title
+        default, fastest = default_backend(self.job, self.server), found.fastest()
+        notes = [f"Not timed: {label(name)} ({why})." for name, why in found.untimed.items()]
+        if default == "triton":
+            notes.append(f"Here {title} {self.server.tested} picks its Triton back end by itself.")
+        elif DEFAULT in found.means():
+            notes.append(f"{title}'s default back end here is {default}.")
+        else:
+            notes.append(
+                f"Caution: forcing Triton may be slower than {title}'s default back end"
+                f"{f' ({default})' if default else ''}, and so may the command below. Compare them "
+                f"in a server with mode=serve serve.engine={self.server.package}."
+            )
+        if len(found.means()) > 1:
+            notes.append(
+                f"The fastest that was timed is {label(fastest)}, by the geometric mean over these "
+                "token counts, for the experts alone."
+            )
+        if fastest in NAMES:
+            notes.append(
+                f"{fastest} rounds more than the checkpoint asks for. Of the back ends that keep "
+                f"every bit, the fastest is {label(found.fastest(exact=True))}."
+            )
+        return notes
+
     def _tile(self, file: ServerFile, cell: Cell) -> ServerTile:
         return ServerTile.from_json(file.entry(cell.tokens)).within_scale(self.shape)
 
@@ -227,8 +280,8 @@ class ServerTarget(Target):
         return server_files.read(self.path()).entries if self.path().exists() else {}
 
 
-class _Weights:
-    """A call, as equal to every other that has the same copy of the weights."""
+class _ByWeights:
+    """A cache key under which calls are equal if they use the same copy of the weights."""
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -241,6 +294,6 @@ class _Weights:
 
 
 @lru_cache(maxsize=32)
-def _wrapped(target: ServerTarget, weights: _Weights) -> ServerExperts:
+def _wrapped(target: ServerTarget, weights: _ByWeights) -> ServerExperts:
     """Laying weights out may copy them, so it is done once."""
     return target.wrap(weights.call)

@@ -15,7 +15,7 @@ from tuner.config.limits import check_range
 from tuner.config.names import GROUPS, canonical
 from tuner.errors import TunerError
 from tuner.peers.common import ServerTile
-from tuner.workload.sheets import Row, number, read_rows
+from tuner.workload.sheets import SheetRow, number, read_rows
 
 _JOB_COLUMNS = ("hw", "model", "tp", "ep", "dtype")
 _COLUMNS = (*_JOB_COLUMNS, "tokens", *TILE_KEYS, "us")
@@ -69,7 +69,7 @@ def recorded_jobs(path: Path) -> list[list[str]]:
     ]
 
 
-def _rows(path: Path) -> Iterator[tuple[Row, dict[str, str]]]:
+def _rows(path: Path) -> Iterator[tuple[SheetRow, dict[str, str]]]:
     """Each row below the heading, and its cells by column. A title may stand above the heading."""
     try:
         rows = read_rows(path)
@@ -86,7 +86,7 @@ def _rows(path: Path) -> Iterator[tuple[Row, dict[str, str]]]:
         raise TunerError(f"replay={path}: {error}") from None
 
 
-def _heading(rows: Iterator[Row]) -> list[str]:
+def _heading(rows: Iterator[SheetRow]) -> list[str]:
     known = {_spelling(column): column for column in (*_COLUMNS, "is_default")}
     missing = list(_COLUMNS)
     for row in islice(rows, _MOST_TITLE_ROWS + 1):

@@ -5,16 +5,14 @@ from typing import Any
 
 import triton
 
-from moe.tables.lookup import FOLDER_VARIABLE
 from moe.tables.server_names import VLLM
-from moe.tiles.shape import Shape
-from tuner.peers import backends
 from tuner.peers.common import ServerTile
+from tuner.peers.registry import bind_backend, default_backend
 from tuner.peers.vllm import VllmExperts, entry_of, load
-from tuner.targets.base import LAYER, PACKED, Cell, Choice, UnavailableError
-from tuner.targets.server.advice import BACKENDS, DEFAULT, FLAGS, TRITON, Comparison, in_vllm, label
+from tuner.targets.base import Cell, Choice, UnavailableError
+from tuner.targets.server.advice import DEFAULT, TRITON, Comparison
 from tuner.targets.server.base import ServerTarget
-from tuner.targets.server.launch import export, model_word, needs_wna16, wna16_notes
+from tuner.targets.server.launch import backend_flag, needs_wna16, serve_command, wna16_notes
 from tuner.timing import Run
 from tuner.workload.batches import Batch
 
@@ -57,16 +55,10 @@ class VllmTarget(ServerTarget):
     def preload(self) -> None:
         load()
 
-    def layer_shape(self) -> Shape:
-        return in_vllm(self.job.shape)
-
     def rivals(self) -> Sequence[Choice]:
-        if not self.options.compare:
-            return ()
-        job = self.job
-        ours = [LAYER] * (job.format in BACKENDS) + [PACKED] * (job.format == "bf16")
-        # The default comes last: if it ends the process, only it is lost.
-        return ours + [DEFAULT] * (backends.default_backend(job) not in (None, "triton"))
+        other = self.options.compare and default_backend(self.job) not in (None, "triton")
+        # The default comes last, so that the others' times are kept if it ends the process.
+        return [*super().rivals(), *[DEFAULT] * other]
 
     def compile(self, batch: Batch, cell: Cell, choice: Choice) -> None:
         if choice != DEFAULT:
@@ -76,7 +68,7 @@ class VllmTarget(ServerTarget):
         if choice != DEFAULT:
             return super().bind(batch, cell, choice)
         try:
-            return backends.bind(str(backends.default_backend(self.job)), self.job, batch)
+            return bind_backend(str(default_backend(self.job)), self.job, batch)
         except (ValueError, ImportError) as error:
             raise UnavailableError(" ".join(str(error).split())) from None
 
@@ -86,17 +78,11 @@ class VllmTarget(ServerTarget):
     def heading(self) -> dict[str, Any]:
         return {"triton_version": triton.__version__} if self.job.source == "measured" else {}
 
-    def closing_lines(self) -> list[str]:
-        job, fastest = self.job, (self.comparison or Comparison()).fastest()
-        command = f"vllm serve {model_word(job)} -tp {job.tp * job.ep}"
-        command += " --enable-expert-parallel" * (job.ep > 1)
-        if fastest == DEFAULT:
-            return [command]
-        if fastest == TRITON:
-            command += " --quantization moe_wna16" * needs_wna16(job)
-            return [export(self.variable, job.folder), f"{command} --moe-backend triton"]
-        tables = [export(FOLDER_VARIABLE, f) for f in job.layer_folders[:1] if f.is_dir()]
-        return [*tables, f"{command} --moe-backend {FLAGS[fastest]}"]
+    def triton_command(self) -> str:
+        command = serve_command(VLLM, self.job) + " --quantization moe_wna16" * needs_wna16(
+            self.job
+        )
+        return f"{command} {backend_flag(VLLM, 'triton')}"
 
     def notes(self) -> list[str]:
         notes, ranks = super().notes(), self.job.tp * self.job.ep
@@ -105,30 +91,5 @@ class VllmTarget(ServerTarget):
                 f"vLLM never splits experts both ways: on {ranks} GPUs it reads the file of "
                 f"tp={ranks} or of ep={ranks}, and not this one."
             )
-        return notes + self._advice(self.comparison or Comparison())
-
-    def _advice(self, found: Comparison) -> list[str]:
-        """What the closing lines rest on, and what they do not."""
-        default, fastest, notes = backends.default_backend(self.job), found.fastest(), []
-        notes += [f"{label(name)} was not timed: {why}." for name, why in found.untimed.items()]
-        if default == "triton":
-            notes.append(f"Here vLLM {self.server.tested} picks its Triton back end by itself.")
-        elif DEFAULT in found.means():
-            notes.append(f"vLLM's default back end here is {default}.")
-        else:
-            notes.append(
-                f"Caution: forcing Triton may be slower than vLLM's default back end"
-                f"{f' ({default})' if default else ''}, and so may the command below. Compare them "
-                "in a server with mode=serve serve.engine=vllm."
-            )
-        if len(found.means()) > 1:
-            notes.append(
-                f"The fastest that was timed is {label(fastest)}, by the geometric mean over these "
-                "token counts, for the experts alone."
-            )
-        if fastest == PACKED:
-            notes.append(
-                "moe_bf12 rounds the few smallest weights of each row. Of the back ends that keep "
-                f"every bit, the fastest is {label(found.fastest(without=PACKED))}."
-            )
-        return notes + (wna16_notes(self.job, "drop it") if fastest == TRITON else [])
+        on_triton = (self.comparison or Comparison()).fastest() == TRITON
+        return notes + self.advice() + (wna16_notes(self.job, "drop it") if on_triton else [])

@@ -1,6 +1,5 @@
 """The experts from PyTorch's own operators: a sort and two `torch._grouped_mm`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,10 +7,9 @@ from torch import Tensor
 
 from moe.activations import Activation
 from moe.reference import activate
-from tuner.bench.contenders.base import Contender, Entries, Problem
 from tuner.config.job import Job
-from tuner.peers.backends.common import NotApplicableError
-from tuner.workload.batches import Call
+from tuner.peers.base import Entries, NotApplicableError
+from tuner.workload.batches import Batch
 
 
 class _Gather(torch.autograd.Function):
@@ -54,7 +52,7 @@ def _experts(
     return (rows * topk_weights.to(x.dtype)[:, :, None]).sum(1)
 
 
-def _check(job: Job) -> None:
+def check(job: Job) -> None:
     shape = job.shape
     if shape.format != "bf16" or shape.hidden_size % 8 or shape.intermediate_size % 8:
         raise NotApplicableError("it takes bf16, with H and I in multiples of 8")
@@ -62,11 +60,10 @@ def _check(job: Job) -> None:
         raise NotApplicableError(f"it has no kernel of its own on {job.gpu.arch}")
 
 
-def _entries(
-    problem: Problem, calls: Sequence[Call], compiled: bool, gathers: bool = False
-) -> Entries:
-    _check(problem.job)
-    shape = problem.batch.shape
+def entries(job: Job, batch: Batch, compiled: bool = False, gathers: bool = False) -> Entries:
+    """With `gathers`, the backward pass gathers where autograd would add atomically."""
+    check(job)
+    shape, calls = batch.shape, batch.calls
     function: Any = _experts
     if compiled:
         function = torch.compile(_experts, fullgraph=True, dynamic=False)
@@ -77,12 +74,3 @@ def _entries(
         return function(x, *routing, (gate_up, down), experts.activation, split, gathers)
 
     return {"torch.compile" if compiled else "eager": run}
-
-
-EAGER = Contender(lambda problem: _entries(problem, problem.batch.calls, compiled=False))
-COMPILED = Contender(lambda problem: _entries(problem, problem.batch.calls, True), check=_check)
-TRAINING = Contender(lambda problem: _entries(problem, problem.trainable, True), check=_check)
-TRAINING_EAGER = Contender(lambda problem: _entries(problem, problem.trainable, compiled=False))
-TRAINING_GATHER = Contender(
-    lambda problem: _entries(problem, problem.trainable, True, gathers=True), check=_check
-)
