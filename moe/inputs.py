@@ -40,9 +40,6 @@ class LoRA(NamedTuple):
     scale: float = 1.0
 
 
-_NO_LORA = None, None, 1.0
-
-
 class Experts(NamedTuple):
     """One rank's experts."""
 
@@ -57,8 +54,9 @@ class Experts(NamedTuple):
 
     def flatten(self) -> "FlatExperts":
         gate_up, down = self.gate_up, self.down
-        gate_up_lora_a, gate_up_lora_b, gate_up_lora_scale = self.gate_up_lora or _NO_LORA
-        down_lora_a, down_lora_b, down_lora_scale = self.down_lora or _NO_LORA
+        no_lora = None, None, 1.0  # With dynamic=True, torch.compile makes a global float symbolic.
+        gate_up_lora_a, gate_up_lora_b, gate_up_lora_scale = self.gate_up_lora or no_lora
+        down_lora_a, down_lora_b, down_lora_scale = self.down_lora or no_lora
         # This runs in every call, and keywords take longer.
         return FlatExperts(
             gate_up.values,
