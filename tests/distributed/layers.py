@@ -20,7 +20,7 @@ from tests.distributed.world import (
     compare,
     full,
 )
-from tests.nn.layers import LATENT
+from tests.nn.layers import LATENT, assert_resumes, resume_sample
 from tests.support.oracle import (
     EVERYTHING,
     EXAMPLE,
@@ -102,6 +102,22 @@ def saved_by_v1(world):
     part = world.layer(**saved["options"])
     part.load_state_dict(saved["state"])
     assert_close({"out": part(saved["input"].to(world.device)).cpu()}, {"out": saved["output"]})
+
+
+def saved_by_c9a5c8e(world):
+    folder, file = SAMPLES / "c9a5c8e", f"{world.names}_rank{dist.get_rank()}.pt"
+    for name in ("whole", "tp", "ep", "tp_int8_lora"):
+        resume_sample(folder / "dcp" / f"{name}.pt", world.layer)
+    if world.names == "tp":  # Each rank saved its own state dicts.
+        saved = torch.load(folder / "split" / file)
+        part = world.layer(**saved["options"])
+        part.load_state_dict(saved["state"])
+        optimizer = torch.optim.AdamW(part.parameters())
+        optimizer.load_state_dict(saved["optimizer"])
+        assert_resumes(part, optimizer, saved)
+    else:
+        saved = torch.load(folder / "pickles" / "split" / file, world.device, weights_only=False)
+        assert_close({"out": saved["layer"](saved["input"])}, {"out": saved["output"]})
 
 
 def resumed_with_another_split(world):

@@ -27,6 +27,7 @@ CASES = {
             *TRAINING,
             *STATE,
             layers.saved_by_v1,
+            layers.saved_by_c9a5c8e,
             layers.quantised_with_another_split,
             layers.wrong_splits,
             layers.other_derivatives,
@@ -35,6 +36,7 @@ CASES = {
         "ep": (
             *TRAINING,
             layers.saved_by_v1,
+            layers.saved_by_c9a5c8e,
             layers.steps_on_the_kernels,
             layers.replayed_picks,
             wrappers.refused,
