@@ -55,10 +55,10 @@ def size(value: int) -> Any:
 @cache
 def constants(tile: Tile) -> Any:
     """A tile as a kernel's `TILE` argument. Tiles that differ only at launch share one binary."""
-    return tile if INTERPRETED else _Constants(tile.compiled)
+    return tile if INTERPRETED else _TileConstants(tile.compiled)
 
 
-class _Constants:
+class _TileConstants:
     """Triton 3.6 accepts an attribute in a shape only if it is already a constant."""
 
     def __init__(self, tile: Tile) -> None:

@@ -2,15 +2,28 @@
 
 import fcntl
 import json
+import logging
+import math
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 MOST_BYTES = 64 * 2**20
 MOST_NESTING = 100
 MOST_TOKENS = 2**31 - 1  # as a file's key
+_POLL_S = 0.02
+_QUIET_S = 1.0  # A lock is held for one write, so a longer wait is worth a message.
+
+_log = logging.getLogger("moe")
+_deadline = ContextVar("deadline", default=math.inf)
+
+
+class LockedError(OSError):
+    """Another process kept a lock for longer than this one could wait."""
 
 
 def read_json(
@@ -82,8 +95,36 @@ def locked(path: Path) -> Iterator[None]:
     """Keep other processes from changing the files in `path`'s folder, which is made if missing."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with (path.parent / ".lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        take_lock(lock, str(path.parent))
         yield
+
+
+def take_lock(file: IO[str], what: str) -> None:
+    """Lock an open file until it is closed. A wait of more than a second is logged."""
+    started, told = time.monotonic(), False
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        late = time.monotonic() > started + _QUIET_S
+        if late and time.monotonic() > _deadline.get():
+            raise LockedError(
+                f"the time ran out while another process held the lock on {what}: end that "
+                f"process (`fuser {file.name}` names it), or write to another folder"
+            )
+        if late and not told:
+            _log.warning("Waiting for another process to release %s", what)
+            told = True
+        time.sleep(_POLL_S)
+
+
+@contextmanager
+def waiting_until(deadline: float) -> Iterator[None]:
+    """Meanwhile, a wait for a lock raises LockedError once `time.monotonic()` passes this."""
+    token = _deadline.set(deadline)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -72,7 +72,9 @@ def claim_gpu() -> Iterator[None]:
         yield
         return
     with _lock_file(f"job-{own[0]}") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        from moe.tables.files import take_lock  # It imports torch.
+
+        take_lock(lock, f"GPU {own[0]}")
         yield
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import starmap
 
+from moe.tables.files import LockedError, waiting_until
 from tuner.config.job import Job
 from tuner.errors import TunerError
 from tuner.targets import get_target
@@ -63,9 +64,9 @@ def tune_together(
             report.show("", *report.heading(target))
             run.finish()
             return _summary(run.outcome)
-        except TunerError as error:
+        except (TunerError, LockedError) as error:
             print(f"error: {target.job.title}: {error}", file=sys.stderr, flush=True)
-            return error
+            return TunerError(str(error))
 
     async def all_jobs() -> list[str | TunerError]:
         return await asyncio.gather(*starmap(work, enumerate(targets)))
@@ -101,7 +102,8 @@ class _Run:
         self.worker, self.progress = worker, progress
         left = None if self.deadline == math.inf else self.deadline - time.monotonic()
         try:
-            await asyncio.wait_for(self._by_source(), left)
+            with waiting_until(self.deadline):
+                await asyncio.wait_for(self._by_source(), left)
         except asyncio.TimeoutError:
             self.outcome.ended = "out of budget"
         finally:
@@ -115,12 +117,11 @@ class _Run:
             self.results.get(cell) or Result(cell, outcome.target.default(cell), "untuned")
             for cell in self.cells
         ]
-        outcome.target.write(outcome.results)
-        outcome.compiling_s, outcome.seconds = (
-            self.pool.seconds,
-            time.monotonic() - self.started,
-        )
-        report.publish(outcome)
+        with waiting_until(self.deadline):
+            outcome.target.write(outcome.results)
+            outcome.compiling_s = self.pool.seconds
+            outcome.seconds = time.monotonic() - self.started
+            report.publish(outcome)
 
     async def _by_source(self) -> None:
         target = self.outcome.target

@@ -1,7 +1,6 @@
 """Files of top-k ids that were recorded from real tokens."""
 
 import re
-import sys
 from array import array
 from collections.abc import Iterator
 from functools import lru_cache
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 
 from moe.tables.files import parse_json, read_bytes
-from tuner.errors import printable
 from tuner.workload.sheets import MOST_BYTES, SheetRow, number, read_rows
 
 MOST_IDS = 2**26
@@ -89,38 +87,66 @@ def _from_text(path: Path) -> Tensor:
             values = []
         whole = all(value.is_integer() and abs(value) < _ID_BOUND for value in values)
         if not values or not whole or len(values) != (width := width or len(values)):
-            text = row.delimiter.join(row.cells)[:60]
-            raise ValueError(f"line {row.line} is {text!r}; give k whole numbers a line")
+            raise ValueError(f"line {row.line} is {_shown(row)}; give k whole numbers a line")
         ids.extend(map(int, values))
         _check_count(len(ids))
     if not ids:
         return torch.empty(0, dtype=torch.int64)
-    table = torch.frombuffer(ids, dtype=torch.int64).view(-1, width).clone()
-    if len(table) > 1 and table[0].tolist() == list(range(width)):
-        note = f"{path}: the first row of numbers counts from 0, so it is skipped as a heading."
-        print(printable(note), file=sys.stderr)
-        return table[1:]
-    return table
+    return torch.frombuffer(ids, dtype=torch.int64).view(-1, width).clone()
 
 
 def _body(rows: Iterator[SheetRow]) -> Iterator[tuple[SheetRow, list[str]]]:
     """The rows below any title and heading, without the column of row numbers that pandas adds."""
-    indexed = False
+    above: SheetRow | None = None
     for row in rows:
-        words = _words(row)
-        named = [word for word in words if word[:1].isalpha() and not _MISSING.fullmatch(word)]
-        numbers = sum(bool(_NUMBER.fullmatch(word)) for word in words)
-        counted = row.cells == ["", *map(str, range(len(row.cells) - 1))]
-        if not counted and not (named and 2 * numbers <= len(words)):
+        if not _is_text(row):
+            indexed = above is not None and not above.cells[0]
+            _check_first(row, above, indexed)
             for each in chain([row], rows):
                 if words := _words(each, indexed):
                     yield each, words
             return
-        indexed = not row.cells[0]
+        above = row
+
+
+def _is_text(row: SheetRow) -> bool:
+    """Whether it is a title or a heading. Above its index column, pandas writes `,0,1,...`."""
+    words = _words(row)
+    named = any(word[:1].isalpha() and not _MISSING.fullmatch(word) for word in words)
+    numbers = sum(bool(_NUMBER.fullmatch(word)) for word in words)
+    return (named and 2 * numbers <= len(words)) or row.cells == ["", *_counting(len(words) - 1)]
+
+
+def _check_first(row: SheetRow, above: SheetRow | None, indexed: bool) -> None:
+    """Refuse a first row, or a row above it, that may be either a heading or a token."""
+    words = " ".join(row.cells).split()
+    headed = indexed or (above is not None and len(_headings(above, row)) == len(words))
+    if not headed and words == _counting(len(words)):
+        raise ValueError(
+            f"line {row.line} is {_shown(row)}, which may be a token or pandas' default heading; "
+            "delete it if it is a heading, or else write a name for each column above it"
+        )
+    if above and headed and not indexed and any(map(_NUMBER.fullmatch, above.cells)):
+        raise ValueError(f"line {above.line} is {_shown(above)}; give k whole numbers a line")
+
+
+def _headings(above: SheetRow, row: SheetRow) -> list[str]:
+    """The names in the row above, parted as the numbers are. A title has numbers among them."""
+    if len(row.cells) > 1:
+        return above.cells
+    return [] if any(map(_NUMBER.fullmatch, _words(above))) else _words(above)
+
+
+def _counting(count: int) -> list[str]:
+    return list(map(str, range(count)))
+
+
+def _shown(row: SheetRow) -> str:
+    return repr(row.delimiter.join(row.cells)[:60])
 
 
 def _words(row: SheetRow, first: int = 0) -> list[str]:
-    """A cell may hold a printed list, or numbers that spaces part. An empty cell stays one."""
+    """A cell may hold a printed list, or numbers with spaces between. An empty one is a word."""
     word = r"""[^\s,"'\[\]()]+""" if row.delimiter == "," else r"""[^\s"'\[\]()]+"""
     return [part for cell in row.cells[first:] for part in re.findall(word + "|^$", cell)]
 

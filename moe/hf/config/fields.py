@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from moe.hf.config.families import Family, find_family
-from moe.hf.config.schedule import MAX_LAYERS, ORDINARY, Schedule
+from moe.hf.config.schedule import MAX_LAYERS, ORDINARY, LayerSchedule
 
 MAX_SIZE = 2**20
 _MAX_NESTING = 8
@@ -29,7 +29,7 @@ class Fields:
             raise ValueError(f"the config has model_type={shown}: make it a name")
         family = find_family(self.model_type, self.values.get("architectures"))
         self.listed, self.family = family is not None, family or Family()
-        self.schedule = Schedule({**self.family.defaults, **self.values})
+        self.schedule = LayerSchedule({**self.family.defaults, **self.values})
         self.layer = layer
         if layer is not None:
             self.schedule.check(layer, self.model_type)

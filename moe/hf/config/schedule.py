@@ -17,7 +17,7 @@ FIELDS = (
 )
 
 
-class Schedule:
+class LayerSchedule:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
         self._kinds = self._read_kinds()

@@ -15,6 +15,7 @@ import torch
 import moe
 from moe import reference
 from moe.tables import lookup
+from moe.tables.files import LockedError, locked
 from moe.tables.table import read_table
 from tests.tuner.fakes import (
     LAYER,
@@ -62,6 +63,15 @@ def job(out, request):
 
 def run(job, choices=("100", "90", "80")):
     return tune(Scripted(job, choices), clock=ScriptedClock)
+
+
+def test_a_locked_folder_is_named_and_the_budget_ends_the_wait(job, caplog):
+    target = Scripted(job)
+    run(job)  # The journal now has every trial.
+    with locked(artifact(job, "journals", ".jsonl")), pytest.raises(LockedError, match="fuser"):
+        tune(Scripted(replace(job, budget_s=2.0)), clock=ScriptedClock)
+    assert f"Waiting for another process to release {job.out / 'journals'}" in caplog.text
+    assert target.path().read_text() == "{9: '80'}"
 
 
 def test_a_faulty_candidate_costs_only_itself(job, capsys):

@@ -7,12 +7,12 @@ from tests.support.processes import run_python
 pytestmark = pytest.mark.compiles
 
 FORKED = """
-from tuner.bench.contenders.base import Problem
+from tuner.bench.contenders.base import BenchProblem
 from tuner.bench.contenders.ours import MOE, UNTUNED
 from tuner.bench.grids import cases
 from tuner.workers.forked_pool import compiling
 
-problem = Problem(cases(job)[0], job.workload("meta").batch(1))
+problem = BenchProblem(cases(job)[0], job.workload("meta").batch(1))
 dry_runs = {"broken": lambda: 1 / 0, "untuned": lambda: UNTUNED.dry_run(problem)}
 with compiling(dry_runs, job.gpu, 2, 600) as wait:
     wait("untuned")

@@ -37,10 +37,13 @@ def test_recorded_routing_sends_all_tokens_to_two_experts(tmp_path, name):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("0,1,2", r"\[tokens, 2\]"),
+        ("2,1,0", r"\[tokens, 2\]"),
         ("0,4", "expert 4"),
-        ("0,1\n0.5,0.5", "line 2"),
-        ("0,1\n2", "line 2"),
+        ("1,0\n0.5,0.5", "line 2"),
+        ("1,0\n2", "line 2"),
+        ("0,1\n2,3", "may be a token or pandas' default heading"),
+        ("Layer 3\n0 1\n2 3", "line 2 is '0 1', which may be a token"),
+        ("1,x\n2,3", "line 1 is '1,x'"),
         ("nan,1,2\n0,1", "line 1"),
         ("nan,1\n0,1", "line 1"),
         ("2,1\n#N/A,1", "line 2"),
@@ -66,8 +69,7 @@ def test_numpys_default_format_loads(tmp_path, delimiter):
 @pytest.mark.parametrize(
     "text",
     [
-        "0,1\n10,3\n127,-1\n0,1\n",  # pandas, without its index
-        ",0,1\n0,10,3\n1,127,-1\n2,0,1\n",  # and with it
+        ",0,1\n0,10,3\n1,127,-1\n2,0,1\n",  # pandas, with its index
         '"","a","b"\n"1",10,3\n"2",127,-1\n"3",0,1\n',
         "sep=;\nLayer 3, top 2\n10,0;3,0;\n;;\n127;-1;\n0;1;",
         "[10, 3]\r[127, -1]\r[0, 1]  # the last",
@@ -79,6 +81,22 @@ def test_numpys_default_format_loads(tmp_path, delimiter):
 def test_other_ways_of_saving_give_the_same_ids(tmp_path, text, encoding):
     (tmp_path / "ids.csv").write_bytes(text.encode(encoding))
     assert read_ids(tmp_path / "ids.csv").tolist() == IDS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "first,second\n0,1\n2,3",
+        "Routing\nslot 1;slot 2\n0;1\n2;3",
+        "a b\n0 1\n2 3",
+        ",0,1\n0,0,1\n1,2,3",
+        "[0, 1]\n[2, 3]",
+        "0.0 1.0\n2.0 3.0",
+    ],
+)
+def test_a_first_token_that_counts_from_0_is_kept(tmp_path, text):
+    (tmp_path / "ids.csv").write_text(text)
+    assert read_ids(tmp_path / "ids.csv").tolist() == [[0, 1], [2, 3]]
 
 
 @pytest.mark.parametrize("value", [float("inf"), float("nan"), 0.5, -1e30])

@@ -3,7 +3,6 @@
 By itself it compiles one at a time, for seconds each, and again in every process.
 """
 
-import fcntl
 import hashlib
 import multiprocessing
 import os
@@ -17,7 +16,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe.tables.files import user_path
+from moe.tables.files import take_lock, user_path
 from tuner.workers.processes import worker_count
 
 FIRST_GEMM = "sm90_contiguous_gather_grouped_gemm_act_fusion"
@@ -83,7 +82,7 @@ def build_all(kernels: list[Kernel]) -> None:
     if all(kernel.path.exists() for kernel in kernels):
         return
     with (_folder() / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # Another process may be compiling the same ones.
+        take_lock(lock, str(_folder()))  # Another process may be compiling the same ones.
         if missing := {kernel.path: kernel for kernel in kernels if not kernel.path.exists()}:
             subprocess.run(
                 [sys.executable, "-c", f"from {__name__} import _serve; _serve()"],
