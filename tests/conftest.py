@@ -28,8 +28,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("download") and not item.config.getoption("--download"):
         pytest.skip("pass --download to fetch the model")
-    if item.get_closest_marker("vllm") and find_spec("vllm") is None:
-        pytest.skip("needs vLLM: see .ci/install-vllm")
+    for server in ("vllm", "sglang"):
+        if item.get_closest_marker(server) and find_spec(server) is None:
+            pytest.skip(f"needs {server}: see .ci/install-{server}")
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from moe.kernels.hopper import HopperUnavailableError
 from moe.kernels.sort import sort_thresholds
 from moe.ops.library import on_device
 from moe.ops.replay import Arguments, ByToken, PassFacts, Result, top_of_range
-from moe.runtime.compile import compile_only, load
+from moe.runtime.compile import warm_up
 from moe.tables.lookup import tiles_for, token_counts
 from moe.tiles.frozen import frozen_thresholds, frozen_tiles
 from moe.tiles.gpu import Gpu
@@ -106,14 +106,12 @@ def compile_all(
     counts |= {count + step for count in edges for step in (-1, 0) if count > 1}
     if max_tokens is not None:
         counts = {min(count, max_tokens) for count in counts}
-    with compile_only() as kernels:
-        for tokens in sorted(counts):
+
+    def dry_run() -> None:
+        for tokens in sorted(counts, reverse=True):
             _launch_all(tokens, x, routing, experts, training)
-    distinct = {id(kernel): kernel for kernel in kernels}
-    with on_device(device):
-        for kernel in distinct.values():
-            load(kernel)
-    return len(distinct)
+
+    return warm_up(dry_run, device)
 
 
 def _launch_all(tokens: int, x: Tensor, routing: Routing, experts: Experts, training: bool) -> None:

@@ -115,9 +115,11 @@ class Arguments(Generic[ByToken, Fixed]):
         The function and the settings are part of the tape's key.
         """
         signature, tokens = self.signature, self.tokens
-        if not (signature.replayable and _replaying) or has_hooks():
+        if not (signature.replayable and _replaying):
             return self.run(function, settings)
         try:
+            if has_hooks():
+                return self.run(function, settings)
             tape = _tape(function, signature, settings, top)
             if not tape.stretches and tokens != top:
                 tape = _tape(function, signature, settings, tokens)

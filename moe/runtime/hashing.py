@@ -1,25 +1,31 @@
 """Cache keys that do not depend on the order in which kernels are compiled.
 
-Triton 3.6 adds a helper's global constants to its caller's key before it has looked for them, so
-they count only if the helper was hashed for an earlier kernel. Another process, with another order,
-then misses the disk cache. 3.9 does what this module does.
+Before 3.8, Triton adds a helper's global constants to its caller's key before it has looked for
+them, so they count only if the helper was hashed for an earlier kernel. Another process, with
+another order, then misses the disk cache. Later releases are left as they are.
 """
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from triton.runtime.jit import DependenciesFinder
+from moe.runtime.versions import KEYS_DEPEND_ON_ORDER
+from moe.torch_compat import find
 
-_stock_update = getattr(DependenciesFinder, "_update_hash", None)
+_Finder = find("triton.runtime.jit:DependenciesFinder") if KEYS_DEPEND_ON_ORDER else None
+_stock_update = getattr(_Finder, "_update_hash", None)
 _LOCK = threading.Lock()
 _users = 0
 
 
-@contextmanager
-def steady_keys() -> Iterator[None]:
+def steady_keys() -> AbstractContextManager[None]:
     """Meanwhile our helpers are hashed before their callers. Other people's keys stay the same."""
+    return nullcontext() if _stock_update is None else _patched()
+
+
+@contextmanager
+def _patched() -> Iterator[None]:
     _count(1)
     try:
         yield
@@ -31,8 +37,7 @@ def _count(change: int) -> None:
     global _users
     with _LOCK:
         _users += change
-        if _stock_update is not None:
-            DependenciesFinder._update_hash = _update if _users else _stock_update
+        _Finder._update_hash = _update if _users else _stock_update  # type: ignore[union-attr]
 
 
 def _update(finder: Any, helper: Any) -> None:

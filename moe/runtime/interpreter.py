@@ -21,7 +21,7 @@ from triton.runtime import interpreter
 
 from moe.formats import e2m1
 
-# The types that numpy lacks: torch's twin, and the integer type that stores each.
+# The types that numpy lacks: torch's equivalent, and the integer type that stores each.
 _EMULATED = {
     tl.bfloat16: (torch.bfloat16, torch.uint16),
     tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8),
@@ -73,11 +73,11 @@ def _decoded(handle: Any) -> Any:
 
 
 def _encoded(handle: Any, dtype: Any) -> Any:
-    twin, storage = _EMULATED[dtype]
+    emulated, storage = _EMULATED[dtype]
     values = torch.from_numpy(np.array(handle.data, dtype=np.float32))
     if storage == torch.uint8:  # The hardware saturates.
-        values = values.clamp(torch.finfo(twin).min, torch.finfo(twin).max)
-    return interpreter.TensorHandle(values.to(twin).view(storage).numpy(), dtype)
+        values = values.clamp(torch.finfo(emulated).min, torch.finfo(emulated).max)
+    return interpreter.TensorHandle(values.to(emulated).view(storage).numpy(), dtype)
 
 
 def _cast(builder: Any, source: Any, dtype: Any, rounding: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """Starting a kernel, and what its arguments must look like."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +16,10 @@ from moe.tiles.gpu import Gpu
 from moe.tiles.tile import Tile
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+# Threads that compile one kernel at once each get a binary, and Triton keeps only the last. From
+# 3.8 on it unloads the others, even if a launch is pending or a CUDA graph holds it.
+COMPILING = threading.RLock()
 
 _instead: ContextVar[Callable[..., None] | None] = ContextVar("instead", default=None)
 
@@ -38,8 +43,22 @@ def run_now(kernel: Any, grid: tuple[int, ...], options: dict[str, Any], *args: 
         with exact_arithmetic():
             kernel[grid](*args, **options)
     else:
-        with steady_keys():
+        with COMPILING, steady_keys():
             kernel.run(*args, grid=grid, warmup=False, **options)
+
+
+def build(kernel: Any, grid: tuple[int, ...], options: dict[str, Any], *args: Any) -> Any:
+    """The binary that such a launch would run. Meta tensors will do."""
+    with COMPILING:
+        binary = kernel.run(*args, grid=grid, warmup=True, **options)
+        # What was compiled in the background can stay in Triton's cache as a future.
+        return binary.result() if hasattr(type(binary), "result") else binary
+
+
+def load(binary: Any) -> None:
+    """Load a binary and its launcher on the current device."""
+    with COMPILING:
+        binary[1, 1, 1]  # Giving it a grid loads it, and launches nothing.
 
 
 def size(value: int) -> Any:

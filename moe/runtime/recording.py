@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from moe.runtime.launch import INTERPRETED, diverted, run_now
+from moe.runtime.launch import INTERPRETED, build, diverted, load, run_now
 from moe.torch_compat import TorchDispatchMode
 
 _ALLOCATIONS = {
@@ -57,8 +57,7 @@ def _record(
     if INTERPRETED:
         binary = _Interpreted(kernel, options)
     else:
-        binary = kernel.run(*args, grid=grid, warmup=True, **options)
-        binary._init_handles()
+        load(binary := build(kernel, grid, options, *args))
     launches.append(Launch(binary, (*grid, 1, 1)[:3], args))
 
 

@@ -1,4 +1,4 @@
-"""A function's launches, recorded once and then repeated on other tensors, of fewer tokens too.
+"""A tape is a function's launches, recorded once and replayed on other tensors and fewer tokens.
 
 Working out a launch's arguments, and letting Triton find the binary for them, takes Python longer
 than a few tokens take the GPU. A tape keeps both, and only allocates and fills in the addresses.
@@ -46,6 +46,8 @@ class Tape:
         except _UnlikeError:
             script, self.stretches = _Script(top, top, tokens), False
         self.source, self._replay = script.source, script.function()
+        # The replay holds their handles, and Triton unloads a binary that nothing refers to.
+        self._binaries = [launch.binary for launch in top.launches]
 
     def __call__(self, inputs: Sequence[Any], tokens: int) -> Any:
         first = inputs[0]
@@ -100,7 +102,7 @@ class _Script:
         return self._objects["replay"]
 
     def _launch(self, launch: Launch, other: Launch) -> str:
-        start, handles, encodings = starter(launch.binary)
+        start, handles, encodings, takes_tuple = starter(launch.binary)
         upcoming = iter(encodings)
         args = [
             self._descriptor(arg, lower, upcoming)
@@ -109,7 +111,8 @@ class _Script:
             for arg, lower in zip(launch.args, other.args, strict=True)
         ]
         grid, fixed = self._items(launch.grid, other.grid), self._items(handles, handles)
-        return f"{self._object(start)}({grid}stream, {fixed}{''.join(args)})"
+        listed = f"({''.join(args)})" if takes_tuple else "".join(args)
+        return f"{self._object(start)}({grid}stream, {fixed}{listed})"
 
     def _descriptor(self, arg: Any, other: Any, encodings: Iterator[Encoding]) -> str:
         shape, strides = (
