@@ -22,4 +22,14 @@ def padded_intermediate(format: str, size: int) -> int:
 def deinterleave_(tensor: Tensor) -> None:
     """Reorder [E, 2I, ...] in place, from rows that alternate gate, up to the gate's rows first."""
     for expert in tensor:  # One at a time bounds the copy.
-        expert.copy_(torch.cat((expert[0::2], expert[1::2])))
+        expert.copy_(deinterleaved(expert[None])[0])
+
+
+def deinterleaved(tensor: Tensor) -> Tensor:
+    """The same as a copy."""
+    return torch.cat((tensor[:, 0::2], tensor[:, 1::2]), 1)
+
+
+def interleaved(tensor: Tensor) -> Tensor:
+    """The inverse of `deinterleaved`."""
+    return torch.stack(tensor.chunk(2, 1), 2).flatten(1, 2)

@@ -3,37 +3,69 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from moe.formats.weight import QuantizedWeight, Weight, as_projection, quantize
+from moe.formats.weight import QuantizedWeight, Weight, as_projection, map_weight, quantize
 
-_AT_ONCE = 2**24  # weights; packing takes some 40 bytes of scratch for each
+FP7_ERROR_BOUND = 0.005  # relative to the norm of a projection's fp8 weights
+_FP7_RATIO = 256.0  # An fp8 value is this many times its fp7 code.
+_AT_ONCE = 2**24  # Packing takes some 40 bytes of scratch memory for each of these weights.
 
 
 class Packed(NamedTuple):
     gate_up: Weight
     down: Weight
-    declined: str | None = None  # If set, the weights are those that were given.
+    declined: str | None = None  # If it is set, the weights are those that were given.
 
 
 def pack_layer(gate_up: Weight, down: Weight, format: str) -> Packed:
     """Both projections in `format`, which `served_format` gave, unless they do not suit it."""
-    return Packed(pack(gate_up, format), pack(down, format))
+    try:
+        packed = Packed(pack(gate_up, format), pack(down, format))
+    except ValueError as error:
+        return Packed(gate_up, down, str(error))
+    if format == "fp7":
+        added = max(added_error(gate_up, packed.gate_up), added_error(down, packed.down))
+        if added > FP7_ERROR_BOUND:
+            reason = f"fp7 would add an error of {added:.2%}, over its bound of {FP7_ERROR_BOUND:.1%}"
+            return Packed(gate_up, down, reason)
+    return packed
 
 
 def pack(weight: Weight, format: str) -> Weight:
-    """One projection in `format`, unchecked: an update must keep the format of the first load."""
+    """One projection in `format`, whatever the error: an update must keep the first format."""
     if as_projection(weight).format.name == format:
         return weight
-    if isinstance(weight, Tensor):
-        return _pack_rows(weight, format)
-    return replace(weight, format=format)
+    experts = weight.shape[0]
+    packed = quantize(_merge_experts(weight, weight), format)
+    return packed.map(lambda tensor: tensor.view(experts, -1, tensor.shape[2]))
 
 
-def _pack_rows(weight: Tensor, format: str) -> QuantizedWeight:
-    """Rows are packed alone, so several experts can pass as one, which saves launches."""
-    experts, rows, depth = weight.shape
+def unpack(packed: QuantizedWeight) -> Weight:
+    """bf12 as bf16, or fp7 as block fp8. Packing the result gives the same bytes again."""
+    if packed.format == "bf12":
+        return packed.dequantize(torch.bfloat16)
+    codes = replace(packed, scales=torch.full_like(packed.scales, _FP7_RATIO))
+    return QuantizedWeight(codes.dequantize(torch.float8_e4m3fn), packed.scales / _FP7_RATIO, "fp8")
+
+
+def added_error(source: Weight, packed: Weight) -> float:
+    """The norm of what packing changed, over the norm of the weights."""
+    pieces = (as_projection(_merge_experts(it, source)).by_expert() for it in (source, packed))
+    norms = []
+    for before, after in zip(*pieces, strict=True):
+        exact = before.dequantize(torch.float32)
+        norms.append(torch.stack(((after.dequantize(torch.float32) - exact).norm(), exact.norm())))
+    change, size = torch.stack(norms).norm(dim=0).tolist()
+    return change / size if size else 0.0
+
+
+def _merge_experts(weight: Weight, like: Weight) -> Weight:
+    """Several experts as one with more rows, which saves launches. No block may span two."""
+    experts, rows, depth = like.shape
+    if not isinstance(like, Tensor) and rows % (as_projection(like).block[0] or rows + 1):
+        return weight
     most = max(1, _AT_ONCE // (rows * depth))
     group = max(count for count in range(1, most + 1) if experts % count == 0)
-    packed = quantize(weight.reshape(experts // group, group * rows, depth), format)
-    return packed.map(lambda tensor: tensor.view(experts, rows, -1))
+    return map_weight(lambda it: it.reshape(experts // group, -1, it.shape[2]), weight)

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from moe.formats.base import Extent
-from moe.formats.packing import LARGEST_GROUP, unpack_nibbles
+from moe.formats.packing import LARGEST_GROUP, pack_nibbles, unpack_nibbles
 from moe.formats.weight import QuantizedWeight, Weight
 from moe.hf.checkpoint import decoders
 
 FP8_BLOCK_SIDES = (32, 64, 128)
+_AWQ_ROWS = [0, 2, 4, 6, 1, 3, 5, 7]  # Each nibble of an AWQ word holds this one of eight rows.
 
 
 class Loaded(NamedTuple):
@@ -29,11 +30,17 @@ class Loaded(NamedTuple):
     input_scale: Tensor | None = None  # one element
 
 
+def _unchanged(ours: Loaded) -> Loaded:
+    return ours
+
+
 @dataclass(frozen=True)
 class Scheme:
     name: str  # for messages
     format: str
     convert: Callable[[Loaded], Weight]
+    # It gives back the checkpoint's bytes of our values and scales, for an update or a file.
+    restore: Callable[[Loaded], Loaded] = _unchanged
 
     def refusal(self, block: Extent = (0, 0), zero_points: bool = False) -> str | None:
         """Why the back ends decline it, with one scale for each `block` (rows, K) of weights."""
@@ -89,7 +96,7 @@ def _bytes(words: Tensor) -> Tensor:
 
 
 def _packed_int4(loaded: Loaded) -> Weight:
-    """int32 [E, rows, K / 8], with zero points as int32 [E, rows / 8, groups]."""
+    """Words or bytes of codes along K, and of zero points along the rows."""
     values, zeros = loaded.values.view(torch.uint8), loaded.zeros
     if zeros is not None:
         zeros = unpack_nibbles(_bytes(zeros.mT)).mT[:, : values.shape[1]].contiguous()
@@ -97,7 +104,7 @@ def _packed_int4(loaded: Loaded) -> Weight:
 
 
 def _packed_int8(loaded: Loaded) -> Weight:
-    """int32 [E, rows, K / 4], each byte the value plus 128."""
+    """Words or bytes along K. Each byte is the value plus 128."""
     values = (loaded.values.view(torch.uint8) ^ 128).view(torch.int8)
     return QuantizedWeight(values, loaded.scales, "int8")
 
@@ -107,6 +114,19 @@ def _transposed(convert: Callable[[Loaded], Weight]) -> Callable[[Loaded], Weigh
     return lambda loaded: convert(
         Loaded(loaded.values.mT.contiguous(), loaded.scales.mT.contiguous())
     )
+
+
+def _restore_int8(ours: Loaded) -> Loaded:
+    return ours._replace(values=ours.values.view(torch.uint8) ^ 128)
+
+
+def _restore_gptq(ours: Loaded) -> Loaded:
+    return Loaded(ours.values.view(torch.int32).mT.contiguous(), ours.scales.mT.contiguous())
+
+
+def _restore_awq(ours: Loaded) -> Loaded:
+    codes = unpack_nibbles(ours.values).mT.unflatten(2, (-1, 8))[..., _AWQ_ROWS]
+    return Loaded(pack_nibbles(codes.flatten(2)).contiguous(), ours.scales.mT.contiguous())
 
 
 def _awq(loaded: Loaded) -> Weight:
@@ -132,10 +152,22 @@ MXFP8 = Scheme("mxfp8", "mxfp8", _mxfp8)
 MODELOPT_NVFP4 = Scheme("ModelOpt nvfp4", "nvfp4", _nvfp4)
 COMPRESSED_NVFP4 = Scheme("compressed-tensors nvfp4", "nvfp4", _nvfp4_divided)
 COMPRESSED_INT4 = Scheme("compressed-tensors int4", "int4", _packed_int4)
-COMPRESSED_INT8 = Scheme("compressed-tensors int8", "int8", _packed_int8)
-GPTQ_INT4 = Scheme("GPTQ int4", "int4", _transposed(_packed_int4))
-GPTQ_INT8 = Scheme("GPTQ int8", "int8", _transposed(_packed_int8))
-AWQ = Scheme("AWQ", "int4", _awq)
+COMPRESSED_INT8 = Scheme("compressed-tensors int8", "int8", _packed_int8, _restore_int8)
+GPTQ_INT4 = Scheme("GPTQ int4", "int4", _transposed(_packed_int4), _restore_gptq)
+GPTQ_INT8 = Scheme(
+    "GPTQ int8", "int8", _transposed(_packed_int8), lambda ours: _restore_gptq(_restore_int8(ours))
+)
+AWQ = Scheme("AWQ", "int4", _awq, _restore_awq)
+
+
+def own_scheme(format: str) -> Scheme:
+    """For tensors that `moe.quantize` has made, as in a server's online quantisation."""
+    return Scheme(
+        f"online {format}",
+        format,
+        lambda it: QuantizedWeight(it.values, it.scales, format, global_scales=it.global_scales),
+    )
+
 
 UNQUANTIZED = {torch.bfloat16: BF16, torch.float16: FP16, torch.float32: FP32}
 SCHEMES = (

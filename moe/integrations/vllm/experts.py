@@ -17,17 +17,15 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.platforms import current_platform
 
-from moe.formats.fp8 import DTYPES as FP8_DTYPES
-from moe.formats.weight import QuantizedWeight, Weight
-from moe.functional import fused_experts, gather_experts, warmup_experts
+from moe.functional import fused_experts
+from moe.integrations.serving import NAMES
 from moe.integrations.serving.expert_map import local_ids
+from moe.integrations.serving.schemes import FP8_BLOCK_SIDES
+from moe.integrations.serving.warmup import warm_up
 from moe.integrations.vllm import activations
-from moe.integrations.vllm.plugin import NAMES
+from moe.integrations.vllm.weights import LayerWeights
 from moe.runtime.launch import INTERPRETED
-from moe.tables.lookup import table_paths
-from moe.tiles.gpu import Gpu
 
-BLOCK_SIDES = {32, 64, 128}
 _ROW_SCHEMES = (
     (keys.kFp8StaticChannelSym, keys.kFp8DynamicTokenSym),
     (keys.kFp8StaticTensorSym, keys.kFp8DynamicTokenSym),
@@ -35,15 +33,12 @@ _ROW_SCHEMES = (
 )
 
 _log = init_logger("vllm.moe")
-_warmed: set[tuple[Any, ...]] = set()  # A model's layers share their kernels.
 
 
 class MoeExperts(modular_kernel.FusedMoEExpertsModular):
     # The other methods must match vLLM's.
-    OWN_METHODS = ("_arguments", "_weight", "_current", "_warm_up")
-    _bound: tuple[Tensor, Tensor, MoEActivation, dict[str, Any]] | None = None
-    _layer: Any = None
-    _names: dict[int, str]  # of the layer's parameters, by the identity that they had as it loaded
+    OWN_METHODS = ("arguments", "warm_up")
+    _bound: tuple[list[int], dict[str, Any]] | None = None  # the parameters' addresses, then views
 
     @staticmethod
     def is_supported_config(
@@ -55,7 +50,7 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
     ) -> tuple[bool, str | None]:
         if moe_config.moe_backend not in NAMES:
             return False, "it runs only when --moe-backend names it"
-        if unsupported := _unsupported(moe_config, weight_key):
+        if unsupported := _unsupported(moe_config):
             return False, f"kernel does not support {unsupported}"
         return modular_kernel.FusedMoEExperts.is_supported_config(
             cls, moe_config, weight_key, activation_key, activation_format
@@ -87,10 +82,12 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
     def _supports_quant_scheme(
         weight_key: keys.QuantKey | None, activation_key: keys.QuantKey | None
     ) -> bool:
+        """Only the fp8 oracle asks. `kinds` has the other schemes."""
         if weight_key is None or activation_key != keys.kFp8Dynamic128Sym:
             return (weight_key, activation_key) in ((None, None), *_ROW_SCHEMES)
         block = weight_key.scale.group_shape
-        return set(block) <= BLOCK_SIDES and weight_key == keys.create_fp8_quant_key(True, block)
+        fits = set(block) <= set(FP8_BLOCK_SIDES)
+        return fits and weight_key == keys.create_fp8_quant_key(True, block)
 
     @staticmethod
     def _supports_parallel_config(moe_parallel_config: FusedMoEParallelConfig) -> bool:
@@ -101,6 +98,10 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
             or moe_parallel_config.use_deepep_ht_kernels
             or moe_parallel_config.use_deepep_v2_kernels
         )
+
+    @staticmethod
+    def _supports_expert_bias() -> bool:
+        return True
 
     @staticmethod
     def _supports_batch_invariance() -> bool:
@@ -130,13 +131,6 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
     ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         return (0,), (0,), (M, K)  # vLLM's profiling run sees what the pass allocates.
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        """No weight is kept: in a reload these parameters are temporary."""
-        config, self._layer = self.moe_config, layer
-        self._names = {id(it): name for name, it in layer.named_parameters(recurse=False)}
-        arguments = self._arguments(layer.w13_weight, layer.w2_weight, config.activation)
-        self._warm_up(arguments, config.experts_per_token, layer.expert_map)
-
     def apply(
         self,
         output: Tensor,
@@ -160,13 +154,6 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
                 "this model works on each expert's output before their sum, which --moe-backend "
                 f"{self.moe_config.moe_backend} cannot do: drop the flag"
             )
-        if (bound := self._bound) and bound[0] is w1 and bound[1] is w2 and bound[2] is activation:
-            arguments = bound[3]
-        else:
-            arguments = self._arguments(w1, w2, activation)
-            self._warm_up(arguments, topk_ids.shape[1], expert_map)
-            if isinstance(w1, torch.nn.Parameter):  # An offloader's copy must not outlive the call.
-                self._bound = w1, w2, activation, arguments
         if apply_router_weight_on_input:  # The prepare step has applied them.
             topk_weights = torch.ones_like(topk_weights)
         fused_experts(
@@ -174,71 +161,50 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
             topk_ids=topk_ids.int() if expert_map is None else local_ids(topk_ids, expert_map),
             topk_weights=topk_weights.float(),
             out=output,
-            **arguments,
+            **self.arguments(expert_map),
         )
 
-    def _arguments(self, w1: Tensor, w2: Tensor, activation: MoEActivation) -> dict[str, Any]:
-        """For `fused_experts`. All tensors are vLLM's own or views, so its updates show."""
-        return {
-            "gate_up": self._weight(w1, self.w1_scale, self.a1_scale),
-            "down": self._weight(w2, self.w2_scale, self.a2_scale),
-            "activation": activations.translate(activation, self.activation_config),
-            "interleaved": activation == activations.INTERLEAVED,
-            "gate_up_bias": self._current(self.w1_bias),
-            "down_bias": self._current(self.w2_bias),
-            "total_experts": max(self.moe_config.num_experts, len(w1)),
+    def arguments(self, expert_map: Tensor | None) -> dict[str, Any]:
+        """Those of `fused_experts` that do not change from call to call."""
+        weights: LayerWeights = self.quant_config.layer_weights
+        tensors = [it for it in weights.layer._parameters.values() if it is not None]
+        addresses = [it.data_ptr() for it in tensors]
+        if self._bound is not None and self._bound[0] == addresses:
+            return self._bound[1]
+        arguments = self.warm_up(expert_map)
+        # An offloader passes plain copies, which must not outlive the call.
+        if all(isinstance(it, torch.nn.Parameter) for it in tensors):
+            self._bound = addresses, arguments
+        return arguments
+
+    def warm_up(self, expert_map: Tensor | None) -> dict[str, Any]:
+        """Compile the kernels of every token count, and return the arguments that they are for."""
+        config, weights = self.moe_config, self.quant_config.layer_weights
+        down = weights.weight("w2")
+        arguments = {
+            "gate_up": weights.weight("w13"),
+            "down": down,
+            "activation": activations.translate(config.activation, self.activation_config),
+            "interleaved": config.activation == activations.INTERLEAVED and not weights.deinterleaves,
+            "gate_up_bias": weights.bias("w13"),
+            "down_bias": weights.bias("w2"),
+            "total_experts": max(config.num_experts, down.shape[0]),
             "batch_invariant": bool(vllm.envs.VLLM_BATCH_INVARIANT),
         }
-
-    def _weight(self, values: Tensor, scales: Tensor | None, input_scale: Tensor | None) -> Weight:
-        scales, input_scale = self._current(scales), self._current(input_scale)
-        if scales is None:
-            return values
-        if values.dtype not in FP8_DTYPES:
-            return QuantizedWeight(values, scales, "bf12")
-        if self.block_shape:
-            return QuantizedWeight(values, scales, "fp8")
-        format = "fp8_tensor" if self.w2_scale.numel() == len(values) else "fp8_channel"
-        scales = scales.view(len(values), -1, 1)
-        return QuantizedWeight(values, scales, format, input_scale=input_scale)
-
-    def _current(self, tensor: Tensor | None) -> Tensor | None:
-        """A reload makes the fp8 config from temporaries, and then restores the layer's own."""
-        name = None if self._layer is None else self._names.get(id(tensor))
-        return getattr(self._layer, name) if name else tensor
-
-    def _warm_up(self, arguments: dict[str, Any], top_k: int, expert_map: Tensor | None) -> None:
-        """Compile the kernels of every token count, before the KV cache takes the free memory."""
-        config = self.moe_config
-        layout = ("gate_up", "down", "activation", "total_experts", "interleaved")
-        experts = gather_experts(**{name: arguments[name] for name in layout})
-        shape, device = experts.shape(top_k), experts.down.values.device
         # Dispatchers bring other ranks' tokens, and some pad them.
         gathers = config.dp_size * config.pcp_size > 1 or config.is_sequence_parallel
         max_tokens = None if gathers else config.max_num_tokens
-        plain = tuple(it for it in arguments.values() if not isinstance(it, Weight))
-        key = shape, device, config.in_dtype, max_tokens, plain, self.a1_scale is None
-        if key in _warmed:
-            return
-        x = torch.empty(1, shape.hidden_size, dtype=config.in_dtype, device="meta")
-        ids = torch.empty(1, top_k, dtype=torch.int32, device="meta")
-        count = warmup_experts(
-            x, topk_ids=ids, topk_weights=ids.float(), max_tokens=max_tokens, **arguments
-        )
-        if expert_map is not None:
+        warm_up(arguments, config.experts_per_token, config.in_dtype, max_tokens, _log)
+        if expert_map is not None and self._bound is None:
             for dtype in (torch.int32, torch.int64):
                 local_ids(expert_map.new_zeros(1, 1, dtype=dtype), expert_map)
-        tables = ", ".join(map(str, table_paths(shape, Gpu.of(device)))) or "the cost model"
-        _log.info("moe compiled %d %s kernels, with tiles from %s", count, shape.format, tables)
-        _warmed.add(key)
+        return arguments
 
 
-def _unsupported(config: FusedMoEConfig, weight_key: keys.QuantKey | None) -> str | None:
+def _unsupported(config: FusedMoEConfig) -> str | None:
     """What vLLM's `_supports_*` questions leave out."""
     if config.in_dtype not in (torch.bfloat16, torch.float16, torch.float32):
         return f"{config.in_dtype} activations"
-    if weight_key is not None and vllm.envs.VLLM_STRICT_QUANT_SCHEME:
-        return "VLLM_STRICT_QUANT_SCHEME=1, since some of its tiles do not quantise activations"
     if config.activation.value in activations.NAMES:
         parameters = ApplyMoEActivationConfig.from_configs(config, FusedMoEQuantConfig.make())
         try:

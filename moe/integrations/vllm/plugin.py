@@ -11,9 +11,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from moe.integrations.serving import NAMES
 from moe.integrations.vllm.interface import LAYERS, load_backend, moved
-
-PLAIN, PACKED = NAMES = ("moe", "moe_bf12")
 
 _log = logging.getLogger("vllm.moe")
 
@@ -75,10 +74,10 @@ class _HookOnImport:
 
 
 def _hook_layers(layers: ModuleType) -> None:
-    """Only the fp8 oracle takes a plugin's class. The others raise on a name that is not theirs."""
+    """`register_oot` would replace the class without the flag too, and serves only one plugin."""
     try:
-        routed, unquantized = layers.RoutedExperts, layers.UnquantizedFusedMoEMethod
-        choose, create = routed._get_quant_method, unquantized.__new__
+        routed = layers.RoutedExperts
+        choose, initialize = routed._get_quant_method, routed.__init__
     except AttributeError as error:
         _log.warning("%s", moved(str(error)))
         return
@@ -89,13 +88,16 @@ def _hook_layers(layers: ModuleType) -> None:
         config = _config_naming_us(*args, *keywords.values())
         return build() if config is None else load_backend().ours_or_vllms(build, config)
 
-    # `register_oot` would replace the class without the flag too, and only one plugin may use it.
-    def create_method(cls: type, *args: Any, **keywords: Any) -> Any:
-        if cls is unquantized and (config := _config_naming_us(*args, *keywords.values())):
-            cls = load_backend().unquantized_class(config)
-        return create(cls, *args, **keywords)
+    @functools.wraps(initialize)
+    def initialize_layer(layer: Any, *args: Any, **keywords: Any) -> None:
+        config = _config_naming_us(*args, *keywords.values())
+        if config and type(layer)._get_quant_method is not routed._get_quant_method:
+            reason = f"{type(layer).__name__} picks kernels of its own"
+            load_backend().say_declined(config.moe_backend, reason)
+            config.moe_backend = "auto"
+        initialize(layer, *args, **keywords)
 
-    routed._get_quant_method, unquantized.__new__ = choose_method, staticmethod(create_method)
+    routed._get_quant_method, routed.__init__ = choose_method, initialize_layer
 
 
 def _config_naming_us(*arguments: Any) -> Any:

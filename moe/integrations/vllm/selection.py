@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import vllm.envs
+from vllm.config import get_current_vllm_config_or_none
 from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe import FusedMoEConfig, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig
+from vllm.platforms import current_platform
 
-from moe.integrations.vllm.experts import BLOCK_SIDES, MoeExperts
-from moe.integrations.vllm.packing import say_unpacked
-from moe.integrations.vllm.plugin import NAMES, PACKED
-from moe.integrations.vllm.unquantized import UnquantizedMethod
+from moe.formats.registry import FORMATS
+from moe.integrations.vllm.experts import MoeExperts
+from moe.integrations.vllm.kinds import kind_of
+from moe.integrations.vllm.method import adopt
+from moe.integrations.vllm.oracles import choosing_ours
 
 _log = init_logger("vllm.moe")
 
@@ -17,44 +21,55 @@ _log = init_logger("vllm.moe")
 def ours_or_vllms(build: Callable[[], Any], config: FusedMoEConfig) -> Any:
     """A layer's quantisation method. `build` makes it for the back end that `config` names."""
     fields = dict(vars(config))
-    try:
-        method = build()
-    except (ValueError, NotImplementedError) as error:  # If we are not the cause, it comes again.
-        reason: str | None = str(error).partition(". Expected one of")[0].rstrip(".")
-    else:
-        if config.moe_backend not in NAMES:  # `unquantized_class` has declined it.
-            return method
-        if (reason := _refusal(method)) is None:
-            if config.moe_backend == PACKED and not isinstance(method, UnquantizedMethod):
-                say_unpacked("they are fp8")
-            return method
-    vars(config).update(fields)  # An oracle may have padded the sizes.
-    _decline(config, reason)
-    return build()
+    if (reason := _model_refusal() or _layer_refusal(config)) is None:
+        try:
+            with choosing_ours():
+                method = build()
+        except (ValueError, NotImplementedError, AssertionError):
+            pass  # If we are not the cause, vLLM's own choice raises it again.
+        else:
+            kind, ours = kind_of(method), getattr(method, "experts_cls", None) is MoeExperts
+            if kind and ours and _method_refusal(method) is None:
+                return adopt(method, kind)
+    vars(config).update(fields, moe_backend="auto")  # An oracle may have padded the sizes.
+    method = build()
+    unknown = f"there is no kernel for this scheme of {type(method).__name__}"
+    say_declined(fields["moe_backend"], reason or _method_refusal(method) or unknown)
+    return method
 
 
-def unquantized_class(config: FusedMoEConfig) -> type:
-    supported, reason = MoeExperts.is_supported_config(
-        MoeExperts, config, None, None, config.activation_format
-    )
-    if supported:
-        return UnquantizedMethod
-    _decline(config, reason)
-    return UnquantizedFusedMoEMethod
+def say_declined(backend: str, reason: str) -> None:
+    _log.warning_once("--moe-backend %s leaves experts to vLLM's own choice: %s.", backend, reason)
 
 
-def _refusal(method: Any) -> str | None:
-    if getattr(method, "experts_cls", None) is not MoeExperts:
-        return f"{type(method).__name__} takes no plugin's kernels"
-    # compressed-tensors tells the oracle 128 x 128, whatever the checkpoint has.
-    block = getattr(method, "weight_block_size", None)
-    if block and not set(block) <= BLOCK_SIDES:
-        return f"kernel does not support fp8 blocks of {list(block)}"
+def _model_refusal() -> str | None:
+    """Some models rely on vLLM's own kernels, and say so only once they have loaded."""
+    engine = get_current_vllm_config_or_none()
+    if engine is None:
+        return None
+    if getattr(engine.kernel_config, "monokernel", False):
+        return "the specialised decoding kernels read the experts in vLLM's layout"
+    family = engine.model_config and engine.model_config.hf_text_config.model_type
+    if family == "ergo":
+        return "Ergo normalises each expert's output before their sum"
+    if family == "flint" and current_platform.is_device_capability_family(100):
+        return "Flint's decoding kernels read the experts in TRT-LLM's layout"
     return None
 
 
-def _decline(config: FusedMoEConfig, reason: str | None) -> None:
-    _log.warning_once(
-        "--moe-backend %s leaves experts to vLLM's own choice: %s.", config.moe_backend, reason
-    )
-    config.moe_backend = "auto"
+def _layer_refusal(config: FusedMoEConfig) -> str | None:
+    format = config.activation_format
+    return MoeExperts.is_supported_config(MoeExperts, config, None, None, format)[1]
+
+
+def _method_refusal(method: Any) -> str | None:
+    if (kind := kind_of(method)) is None:
+        return None
+    if reason := kind.declined or kind.scheme.refusal(kind.block, "zeros" in kind.names):
+        return reason
+    format, dtype = FORMATS[kind.scheme.format], method.moe.in_dtype
+    if format.scaling is not None and dtype not in format.activations:
+        return f"the kernels do not take {dtype} activations with {format.name} weights"
+    if kind.activations is not None and vllm.envs.VLLM_STRICT_QUANT_SCHEME:
+        return "VLLM_STRICT_QUANT_SCHEME=1, and the kernels may leave activations in 16 bits"
+    return None
