@@ -28,7 +28,9 @@ def pack_layer(gate_up: Weight, down: Weight, format: str) -> Packed:
     if format == "fp7":
         added = max(added_error(gate_up, packed.gate_up), added_error(down, packed.down))
         if added > FP7_ERROR_BOUND:
-            reason = f"fp7 would add an error of {added:.2%}, over its bound of {FP7_ERROR_BOUND:.1%}"
+            reason = (
+                f"fp7 would add an error of {added:.2%}, over its bound of {FP7_ERROR_BOUND:.1%}"
+            )
             return Packed(gate_up, down, reason)
     return packed
 

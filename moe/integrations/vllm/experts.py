@@ -185,7 +185,8 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
             "gate_up": weights.weight("w13"),
             "down": down,
             "activation": activations.translate(config.activation, self.activation_config),
-            "interleaved": config.activation == activations.INTERLEAVED and not weights.deinterleaves,
+            "interleaved": config.activation == activations.INTERLEAVED
+            and not weights.deinterleaves,
             "gate_up_bias": weights.bias("w13"),
             "down_bias": weights.bias("w2"),
             "total_experts": max(config.num_experts, down.shape[0]),

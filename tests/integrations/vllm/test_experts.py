@@ -120,14 +120,14 @@ def test_ep_ranks_sum_to_the_whole_and_skip_padded_rows(backend, scheme):
 @pytest.fixture
 def calls(monkeypatch, engine):
     """Spies on the library's two functions."""
+    from moe.integrations.serving import warmup
     from moe.integrations.vllm import experts
 
-    seen = {
-        name: Mock(wraps=getattr(experts, name)) for name in ("fused_experts", "warmup_experts")
-    }
-    for name, spy in seen.items():
-        monkeypatch.setattr(experts, name, spy)
-    monkeypatch.setattr(experts, "_warmed", set())
+    seen = {}
+    for module, name in ((experts, "fused_experts"), (warmup, "warmup_experts")):
+        seen[name] = Mock(wraps=getattr(module, name))
+        monkeypatch.setattr(module, name, seen[name])
+    monkeypatch.setattr(warmup, "_warmed", set())
     return seen
 
 

@@ -1,0 +1,227 @@
+"""What we change in a quantisation method of vLLM's. Its weights and its loaders stay its own."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config_or_none
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
+from vllm.model_executor.utils import is_weights_pre_processed, move_parameter, replace_parameter
+
+from moe.formats.registry import FORMATS
+from moe.formats.weight import quantize
+from moe.integrations.serving import BF12, FP7
+from moe.integrations.serving.backends import served_format
+from moe.integrations.serving.layout import padded_intermediate
+from moe.integrations.serving.packing import pack_layer
+from moe.integrations.vllm import activations, updates
+from moe.integrations.vllm.experts import MoeExperts
+from moe.integrations.vllm.kinds import Kind, loaded_fp8_kind
+from moe.integrations.vllm.weights import PROJECTIONS, SHRINKING, LayerWeights
+
+# vLLM deletes this flag of a layer whenever it has loaded all the weights afresh.
+CONVERTED = "_already_called_process_weights_after_loading"
+
+_log = init_logger("vllm.moe")
+
+
+def adopt(method: Any, kind: Kind) -> Any:
+    """Make `method`, which was built with our experts, prepare its weights for them."""
+    method.__class__ = _subclass(type(method), WeightOnly if kind.is_weight_only else Served)
+    method.kind, method.layer_weights = kind, None
+    if not kind.is_fp8:
+        method.supports_pre_processed_weights = True
+    engine = get_current_vllm_config_or_none()
+    offload = engine and engine.offload_config
+    method.offloads = bool(
+        offload and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
+    )
+    if kind.is_weight_only and engine and isinstance(engine.additional_config, dict):
+        # vLLM's own kernels pad H in the compiled graph, so its cache must tell the two apart.
+        engine.additional_config["moe_runs_weight_only_experts"] = True
+    return method
+
+
+@functools.cache
+def _subclass(theirs: type, ours: type) -> type:
+    """It keeps its parent's name, by which vLLM's loaders recognise a method."""
+    return type(theirs.__name__, (ours, theirs), {"__module__": __name__})
+
+
+class Served(FusedMoEMethodBase):
+    """A mixin for every method that we take over."""
+
+    kind: Kind
+    layer_weights: LayerWeights | None
+    offloads: bool
+    moe: Any
+    moe_kernel: Any
+    moe_quant_config: Any
+
+    @property
+    def shrinks_experts(self) -> bool:
+        return self._wanted_format() in SHRINKING and self._packing_refusal() is None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """It runs again after each reload, whose results land in the first run's tensors."""
+        if getattr(layer, CONVERTED, False):
+            return
+        if self.kind.is_fp8:
+            super().process_weights_after_loading(layer)
+        elif self.kind.online is not None and not is_weights_pre_processed():
+            self._quantize(layer)
+        if (values := self.kind.names["values"]) != "weight":
+            for projection in PROJECTIONS:
+                move_parameter(layer, f"{projection}_{values}", f"{projection}_weight")
+        first = self.layer_weights is None
+        if self.layer_weights is None:
+            self.layer_weights = self._convert_first(layer)
+        elif not is_weights_pre_processed():
+            self._convert_again(self.layer_weights)
+        weights = self.layer_weights
+        if weights.differs or self.kind.online is not None:
+            setattr(layer, CONVERTED, True)
+            updates.convert_later_loads(weights)
+        if self.moe_kernel is None:
+            self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+            tables = layer._expert_routing_tables()
+            self.moe_kernel = make_moe_kernel(self.moe_quant_config, self.moe, MoeExperts, tables)
+        # Elastic EP builds new experts from this config, and calls no hook on them.
+        self.moe_quant_config.layer_weights = weights
+        if first:
+            self.moe_kernel.fused_experts.warm_up(layer.expert_map)
+
+    def _wanted_format(self) -> str:
+        asks = self.kind.activations == torch.float8_e4m3fn
+        return served_format(self.moe.moe_backend, self.kind.scheme.format, asks)
+
+    def _packing_refusal(self) -> str | None:
+        """Why the experts cannot take the format that the back end's name asks for."""
+        config, stored, wanted = self.moe, self.kind.scheme.format, self._wanted_format()
+        if wanted == stored:
+            packs = {BF12: "bfloat16", FP7: "block fp8"}.get(config.moe_backend)
+            family = "fp8" if self.kind.is_fp8 and config.moe_backend == BF12 else stored
+            family = "fp8 without blocks" if family == "fp8_tensor" else family
+            return packs and f"they are {family}, not {packs}"
+        if wanted not in SHRINKING:
+            return None
+        if self.offloads:
+            return "weights are offloaded"
+        if config.hidden_dim != config.hidden_dim_unpadded or (
+            config.intermediate_size_per_partition
+            != config.intermediate_size_per_partition_unpadded
+            and not config.tp_shard_with_padding
+            and not getattr(self, "uses_meta_device", False)
+        ):
+            return "vLLM pads them with values that it leaves unset"
+        if wanted == "fp7" and config.moe_parallel_config.enable_eplb:
+            return "the expert balancer needs one format in all layers and on all ranks"
+        return None
+
+    def _convert_first(self, layer: Any) -> LayerWeights:
+        """Decide the layer's format, which it then keeps."""
+        if self.kind.is_fp8:
+            self.kind = loaded_fp8_kind(layer, self.moe_quant_config)
+        stored, wanted = self.kind.scheme.format, self._wanted_format()
+        deinterleave = self.kind.is_weight_only and self.moe.activation == activations.INTERLEAVED
+        in_format = functools.partial(LayerWeights, layer, self.kind, deinterleave=deinterleave)
+        if reason := self._packing_refusal():
+            self._say("without packing them", reason)
+            wanted = stored
+        if is_weights_pre_processed() and wanted in SHRINKING:  # Another process has decided.
+            return in_format(stored if layer.w2_weight.dtype in FORMATS[stored].dtypes else wanted)
+        weights = in_format(stored)
+        if not is_weights_pre_processed():
+            weights.convert()
+        if wanted == stored:
+            return weights
+        *packed, reason = pack_layer(weights.weight("w13"), weights.weight("w2"), wanted)
+        if reason:
+            where = f" of {layer.layer_name}" if wanted in SHRINKING else ""
+            self._say(f"in {stored}", reason, where)
+            return weights
+        weights = in_format(wanted)
+        if weights.shrinks:
+            self._store(weights, packed)
+        return weights
+
+    def _store(self, weights: LayerWeights, packed: list[Any]) -> None:
+        for projection, weight in zip(PROJECTIONS, packed, strict=True):
+            weights.store(projection, weight)
+        packed.clear()
+        values = weights.layer.w2_weight
+        if values.untyped_storage().nbytes() > values.nbytes:
+            _log.warning_once(
+                "vLLM keeps room for unpacked experts, so --moe-backend %s frees no memory. Its "
+                "direct weight reload does that: unset VLLM_RELOAD_MODE, and use another weight "
+                "transfer than sharded_rdt.",
+                self.moe.moe_backend,
+            )
+        if values.is_cuda:  # The driver gets each layer's memory back before the next is packed.
+            torch.cuda.empty_cache()
+
+    def _convert_again(self, weights: LayerWeights) -> None:
+        """CUDA graphs hold the format's kernels, so an update that suits it less only warns."""
+        if weights.format != "fp7":
+            return weights.convert()
+        *packed, reason = pack_layer(*map(weights.as_loaded, PROJECTIONS), weights.format)
+        if reason:
+            _log.warning(
+                "The updated experts of %s stay packed, although %s. Restart to run them in fp8.",
+                weights.layer.layer_name,
+                reason,
+            )
+            return weights.convert()
+        for projection, weight in zip(PROJECTIONS, packed, strict=True):
+            weights.store(projection, weight)
+
+    def _quantize(self: Any, layer: Any) -> None:
+        """vLLM's online quantisation, by our quantisers."""
+        kind = self.kind
+
+        def both(*projections: Tensor) -> tuple[Tensor, ...]:
+            quantized = (quantize(it, kind.scheme.format, **kind.online) for it in projections)
+            return tuple(getattr(weight, field) for weight in quantized for field in kind.names)
+
+        names = [f"{it}_{name}" for it in PROJECTIONS for name in kind.names.values()]
+        for name, tensor in zip(names, self.quantize_weights(layer, both), strict=True):
+            replace_parameter(layer, name, tensor)
+        self.release_requantization_source_weights(layer)
+
+    def _say(self, how: str, reason: str, where: str = "") -> None:
+        backend = self.moe.moe_backend
+        _log.warning_once("--moe-backend %s runs experts%s %s: %s.", backend, where, how, reason)
+
+
+class WeightOnly(Served):
+    """For the methods whose sizes and quant config depend on which of vLLM's kernels they run."""
+
+    @property
+    def supports_eplb(self) -> bool:
+        return True
+
+    def maybe_roundup_sizes(
+        self,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        act_dtype: torch.dtype,
+        moe_parallel_config: Any,
+    ) -> tuple[int, int]:
+        """Only the mxfp4 methods fill their tensors with zeros, and so may be padded."""
+        hidden, inner = FusedMoEMethodBase.maybe_roundup_sizes(
+            self, hidden_size, intermediate_size_per_partition, act_dtype, moe_parallel_config
+        )
+        format = self.kind.scheme.format
+        return hidden, padded_intermediate(format, inner) if format == "mxfp4" else inner
+
+    def get_fused_moe_quant_config(self, layer: Any) -> FusedMoEQuantConfig:
+        """It names no scales, so that vLLM's dispatchers leave the activations alone."""
+        return FusedMoEQuantConfig.make(
+            gemm1_alpha=layer.swiglu_alpha,
+            gemm1_beta=layer.swiglu_beta,
+            gemm1_clamp_limit=layer.swiglu_limit,
+        )
