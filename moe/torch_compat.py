@@ -4,7 +4,9 @@ A missing name never stops the import. Its user takes a slower public way, or, w
 none, raises an error that names it. `tests/test_imports.py` keeps these names out of other files.
 """
 
+import functools
 import pkgutil
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -158,6 +160,38 @@ def has_saved_tensor_hooks() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+# torch's tools, where they offer no hook
+
+SET_MODEL_BROADCAST = "torch.distributed.checkpoint.state_dict:_broadcast_state_dict"
+GATHER_STATE_DICT = "torch.distributed.checkpoint.state_dict:_gather_state_dict"
+TOTAL_NORM = "torch.nn.utils.clip_grad:_get_total_norm"
+UNSCALE_GRADIENTS = "torch.amp:GradScaler._unscale_grads_"
+
+
+def intercept(path: str, wrapper: Callable[..., Any], feature: str) -> None:
+    """Replace the function at "module:attribute" by one that calls `wrapper(function, ...)`."""
+    if (function := find(path)) is None:
+        warnings.warn(
+            f"torch {torch.__version__} has no {path.replace(':', '.')}, which moe needs for "
+            f"{feature}: upgrade moe-triton before you use that",
+            stacklevel=2,
+        )
+        return
+
+    @functools.wraps(function)
+    def intercepted(*args: Any, **keywords: Any) -> Any:
+        return wrapper(function, *args, **keywords)
+
+    module, _, attribute = path.partition(":")
+    owner, _, name = attribute.rpartition(".")
+    setattr(find(f"{module}:{owner}"), name, intercepted)
+
+
+def write_count(tensor: Tensor) -> int | None:
+    """How often the tensor has been changed in place; None if torch does not count that."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
 # Split layers
