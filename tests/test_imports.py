@@ -1,4 +1,4 @@
-"""Imports run one way, as docs/architecture.md draws them, and Triton's internals have one home."""
+"""Imports run one way, as docs/architecture.md draws them, and private names have one home."""
 
 import ast
 import re
@@ -11,7 +11,7 @@ from tests.support.paths import ROOT
 
 # A part imports only from its left. Parts between two `<` do not import each other.
 ORDER = {
-    "moe": "torch_compat < activations formats < tiles distributed < inputs tables runtime shards"
+    "moe": "torch_compat < activations formats < tiles distributed < runtime < inputs tables shards"
     " < reference kernels < ops < functional < hf < nn < integrations < __init__",
     "tuner": "__init__ errors < timing output < workload workers < config < peers < targets"
     " < tune bench serve calibrate < cli < __main__",
@@ -28,6 +28,8 @@ PUBLIC_TRITON = re.compile(
     r"|errors|language|tools\.tensor_descriptor|experimental\.gluon)(\.[a-zA-Z]\w*)*)?"
     r"|triton\.runtime\.driver(\.active\.utils\.get_device_properties)?"  # as in its tutorials
 )
+# A part of a dotted name that starts with an underscore. torch documents `_check`.
+PRIVATE_TORCH = re.compile(r"\._(?!_\w+__\b|check$)")
 # Private members of Triton's objects, which no import reveals.
 PRIVATE_MEMBERS = {"_active", "_init_handles", "_do_compile", "_pack_args", "device_caches"}
 
@@ -108,8 +110,8 @@ def test_no_modules_import_each_other_as_they_load():
     TopologicalSorter(graph).prepare()  # It raises with the cycle.
 
 
-def tritons_private_names(tree):
-    bindings = [found for found in imported(ast.walk(tree)) if found[2].split(".")[0] == "triton"]
+def names_from(package, tree):
+    bindings = [found for found in imported(ast.walk(tree)) if found[2].split(".")[0] == package]
     meanings = {bound: meaning for bound, meaning, _ in bindings}
     used = {name for *_, name in bindings}
     attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
@@ -118,8 +120,18 @@ def tritons_private_names(tree):
         first, _, rest = ast.unparse(node).partition(".")
         if node not in inner and first in meanings and re.fullmatch(r"[\w.]+", rest):
             used.add(f"{meanings[first]}.{rest}")
-    members = {node.attr for node in attributes} & PRIVATE_MEMBERS
-    return {name for name in used if not PUBLIC_TRITON.fullmatch(name)} | members
+    return used
+
+
+def tritons_private_names(tree):
+    members = {getattr(node, "attr", None) for node in ast.walk(tree)} & PRIVATE_MEMBERS
+    return {
+        name for name in names_from("triton", tree) if not PUBLIC_TRITON.fullmatch(name)
+    } | members
+
+
+def torchs_private_names(tree):
+    return set(filter(PRIVATE_TORCH.search, names_from("torch", tree)))
 
 
 @pytest.mark.parametrize(
@@ -130,10 +142,24 @@ def tritons_private_names(tree):
         ("def f():\n from triton.runtime import jit", {"triton.runtime.jit"}),
         ("import triton.language as tl; tl.core._unwrap(x)", {"triton.language.core._unwrap"}),
         ("kernel._init_handles()", {"_init_handles"}),
+        ("import torch; torch.__version__; torch._check(x)", set()),
+        ("import torch; torch._C.Graph()", {"torch._C.Graph"}),
+        ("from torch.utils import _pytree", {"torch.utils._pytree"}),
     ],
 )
 def test_a_private_name_is_recognised(source, private):
-    assert tritons_private_names(ast.parse(source)) == private
+    tree = ast.parse(source)
+    assert tritons_private_names(tree) | torchs_private_names(tree) == private
+
+
+def test_only_torch_compat_uses_torchs_private_names():
+    wrong = {
+        f"{module} uses {name}: take it through moe.torch_compat"
+        for module, tree in modules().items()
+        if part(module)[0] == "moe" and module != "moe.torch_compat"
+        for name in torchs_private_names(tree)
+    }
+    assert not wrong, "\n".join(sorted(wrong))
 
 
 def test_only_the_runtime_uses_tritons_private_names():

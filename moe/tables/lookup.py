@@ -18,7 +18,7 @@ import triton
 from moe.formats.registry import FORMATS
 from moe.tables import server_files
 from moe.tables.files import user_path
-from moe.tables.table import read_table, table_name
+from moe.tables.table import Provenance, read_table, table_name
 from moe.tiles.gpu import INTERPRETER, Gpu
 from moe.tiles.limits import pass_refusal
 from moe.tiles.ranking import BUCKETS, default_tiles
@@ -44,7 +44,11 @@ class _Source(NamedTuple):
     sizes: dict[str, list[int]]  # each pass's token counts, ascending
     # By pass and entry, a count up to which it is known to run. Fewer tokens never refuse a tile.
     sure: dict[str, dict[int, int]]
-    predicted: bool  # none of them was measured
+    origins: dict[tuple[int, str], Provenance]  # by token count and pass; none for a server's file
+
+    @property
+    def predicted(self) -> bool:
+        return {origin.source for origin in self.origins.values()} == {"predicted"}
 
 
 _Where = _Places | str | None  # set by `tables_from`, or the variable's value
@@ -77,7 +81,7 @@ def shipped_tiles(shape: Shape, tokens: int, gpu: Gpu, pass_name: str = "forward
 
 def table_paths(shape: Shape, gpu: Gpu) -> list[Path]:
     """The files that are in use for this shape, in the order that they are asked."""
-    return [source.path for source in _sources(_where(), shape, gpu)]
+    return list(dict.fromkeys(source.path for source in _sources(_where(), shape, gpu)))
 
 
 def token_counts(shape: Shape, gpu: Gpu) -> list[int]:
@@ -175,11 +179,11 @@ def _sources(where: _Where, shape: Shape, gpu: Gpu) -> tuple[_Source, ...]:
             warnings.warn(
                 f"{FOLDER_VARIABLE}={where.folders[0]} is not a folder: {remedy}", stacklevel=2
             )
-    folders = (*where.folders, *[SHIPPED] * where.shipped)
-    read = filter(None, (_read_folder(folder, shape, gpu) for folder in folders))
-    found = tuple(sorted(read, key=lambda source: source.predicted))
-    for source in found:
-        _log.info("Using the tuned tiles in %s", source.path)
+    users = filter(None, (_read_folder(folder, shape, gpu) for folder in where.folders))
+    shipped = _read_folder(SHIPPED, shape, gpu) if where.shipped else None
+    found = _in_order(users, shipped, shape, gpu)
+    for path in dict.fromkeys(source.path for source in found):
+        _log.info("Using the tuned tiles in %s", path)
     if not found and not _chosen:
         level = logging.INFO if gpu == INTERPRETER else logging.WARNING
         message = "No tuned table for this MoE shape on %s; the cost model chooses. To tune: %s"
@@ -187,26 +191,76 @@ def _sources(where: _Where, shape: Shape, gpu: Gpu) -> tuple[_Source, ...]:
     return found
 
 
+def _in_order(
+    users: Iterable[_Source], shipped: _Source | None, shape: Shape, gpu: Gpu
+) -> tuple[_Source, ...]:
+    """A user's entries come before the shipped ones, unless they are predicted or outdated."""
+    origins = shipped.origins.values() if shipped else ()
+    shipped_is_current = bool(origins) and not any(it.of_another_triton for it in origins)
+    before, after = [], []
+    for source in users:
+        outdated = {
+            key: origin
+            for key, origin in source.origins.items()
+            if origin.of_another_triton or (shipped and origin.of_other_kernels)
+        }
+        if source.predicted:
+            after.append(source)
+        elif outdated and shipped_is_current:
+            current = {
+                (size, pass_name): tiles
+                for pass_name, entries in source.entries.items()
+                for size, tiles in entries.items()
+                if (size, pass_name) not in outdated
+            }
+            before += [_source(source.path, current, source.origins, shape, gpu)] if current else []
+            after.append(source)
+        else:
+            before.append(source)
+        if outdated:
+            _warn_of_outdated(source.path, outdated.values(), shipped_is_current, shape)
+    after.sort(key=lambda source: source.predicted)
+    return (*before, *([shipped] if shipped else []), *after)
+
+
+def _warn_of_outdated(
+    path: Path, origins: Iterable[Provenance], gives_way: bool, shape: Shape
+) -> None:
+    versions = ", ".join(sorted({it.triton for it in origins if it.of_another_triton}))
+    cause = "the kernels of another version of moe"
+    if versions:
+        cause = f"Triton {versions}, and this is {triton.__version__}"
+    effect = "the shipped table comes before those entries" if gives_way else "they are still used"
+    warnings.warn(
+        f"{path} has entries that were tuned with {cause}: {effect}. To tune again: "
+        f"{tuner_command(shape)}",
+        stacklevel=2,
+    )
+
+
 @cache
 def _read_folder(folder: Path, shape: Shape, gpu: Gpu) -> _Source | None:
     """Our table in the folder or, failing that, a server's file."""
-    path, entries, predicted = folder / table_name(shape, gpu), {}, False
+    path, entries, origins = folder / table_name(shape, gpu), {}, {}
     if not path.is_file():  # Tiles that stay under a finer block's scales stay under these too.
         path = folder / table_name(shape.as_shard(), gpu)
     if path.is_file():
         table = read_table(path)
         entries = {key: entry.tiles for key, entry in table.items()}
-        predicted = all(entry.provenance.source == "predicted" for entry in table.values())
-        versions = {entry.provenance.triton for entry in table.values()} - {triton.__version__}
-        if versions and folder != SHIPPED:
-            warnings.warn(
-                f"{path} was tuned with Triton {', '.join(sorted(versions))}, and this is "
-                f"{triton.__version__}: it is used, but tuning again may find faster tiles",
-                stacklevel=2,
-            )
+        origins = {key: entry.provenance for key, entry in table.items()}
     elif theirs := server_files.find(folder, shape, gpu):
         path = theirs.path
         entries = {(size, "forward"): theirs.tiles(shape, size) for size in theirs.entries if size}
+    return _source(path, entries, origins, shape, gpu) if entries else None
+
+
+def _source(
+    path: Path,
+    entries: dict[tuple[int, str], Tiles],
+    origins: dict[tuple[int, str], Provenance],
+    shape: Shape,
+    gpu: Gpu,
+) -> _Source:
     runnable = _runnable(path, entries, shape, gpu)
     sizes = {pass_name: sorted(found) for pass_name, found in runnable.items()}
     sure = {
@@ -217,7 +271,7 @@ def _read_folder(folder: Path, shape: Shape, gpu: Gpu) -> _Source | None:
         }
         for pass_name, found in runnable.items()
     }
-    return _Source(path, runnable, sizes, sure, predicted) if entries else None
+    return _Source(path, runnable, sizes, sure, origins)
 
 
 def _runnable(

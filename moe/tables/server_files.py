@@ -23,15 +23,16 @@ TILE_KEYS = (
 # What else the servers accept in an entry: their own switches, and Triton's compiler options.
 OPTION_KEYS = (
     "SPLIT_K", "USE_TMA", "num_ctas", "maxnreg", "waves_per_eu", "matrix_instr_nonkdim", "kpack",
-    "grf_mode",
+    "grf_mode", "COMPACT_SCALE_LOAD",
 )  # fmt: skip
+_GEMMS = ("fc1", "fc2")  # In vLLM's files for nvfp4_emulation, an entry has a tile for each.
 
 Entry = Mapping[str, Any]  # the keyword arguments of one launch
 
 
 @dataclass(frozen=True)
 class ServerFile:
-    """A checked file. `down` is the second GEMM's file, if one lies beside it."""
+    """A checked file. `down` is the second GEMM's entries, if it has its own."""
 
     path: Path
     entries: Mapping[int, Entry]  # by token count, in the file's order
@@ -87,11 +88,16 @@ def read(path: Path | str) -> ServerFile:
     body = read_json(path)
     version = body.pop("triton_version", None)
     is_down = path.stem.endswith("_down")
+    by_gemm = name is not None and name["dtype"] == "nvfp4_emulation"
     entries: dict[int, Entry] = {}
+    second: dict[int, Entry] = {}
     for key, entry in body.items():
         try:
             if (tokens := token_count(key, 0)) in entries:
                 raise ValueError("this token count appears twice: keep one")
+            if by_gemm:
+                entry, second[tokens] = _split_by_gemm(entry)
+                tile_of(second[tokens])
             if not is_down or _has_tile(entry):
                 tile_of(entry)
         except ValueError as error:
@@ -99,6 +105,8 @@ def read(path: Path | str) -> ServerFile:
         entries[tokens] = entry
     if not entries:
         raise ValueError(f"{path} holds no entry: tune it again, or remove it")
+    if by_gemm:
+        return ServerFile(path, entries, version, ServerFile(path, second, version))
     beside = path.with_name(f"{path.stem}_down.json")
     return ServerFile(path, entries, version, read(beside) if beside.is_file() else None)
 
@@ -145,16 +153,22 @@ def _version_folders(folder: Path) -> Iterator[Path]:
     yield from (versions[version] for version in sorted(versions, reverse=True))
 
 
+def _split_by_gemm(entry: Entry) -> tuple[Entry, Entry]:
+    if not isinstance(entry, Mapping) or sorted(entry) != list(_GEMMS):
+        raise ValueError("expected an object with one tile under fc1 and one under fc2")
+    return entry["fc1"], entry["fc2"]
+
+
 def _has_tile(entry: Entry) -> bool:
     """vLLM's `_down` files mark the sizes that keep the main tile by a lone USE_TMA."""
     return entry != {"USE_TMA": False}
 
 
 def _adapted(tile: Tile, name: str, shape: Shape) -> Tile:
-    depth = shape.scale_block(name)[1] if shape.format == "fp8" else 0
+    scale_k = shape.scale_block(name)[1] if shape.format == "fp8" else 0
     return replace(
         tile,
         block_m=max(tile.block_m, 16),
-        block_k=min(tile.block_k, depth or tile.block_k),  # One step stays under one scale.
+        block_k=min(tile.block_k, scale_k or tile.block_k),  # One step stays under one scale.
         swap=tile.block_m < 64 <= tile.block_n,
     )

@@ -10,6 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import triton
+
+from moe.runtime.versions import release
 from moe.tables.files import locked, read_json, token_count, write_atomically
 from moe.tiles.gpu import Gpu
 from moe.tiles.shape import PASSES, Shape
@@ -27,6 +30,14 @@ class Provenance:
     triton: str = "unknown"
     kernel_revision: str = "unknown"
     routing: str = "unknown"
+
+    @property
+    def of_another_triton(self) -> bool:
+        return release(self.triton) not in ((), release(triton.__version__))
+
+    @property
+    def of_other_kernels(self) -> bool:
+        return self.kernel_revision != "unknown" and self.kernel_revision != kernel_revision()
 
 
 class Entry(NamedTuple):
@@ -93,12 +104,28 @@ def merge_table(path: Path, new: Table, provenance: Provenance) -> None:
 
 
 def _bare_source(path: Path) -> str:
-    """The syntax tree without docstrings, as text. `ast.dump` varies between Python versions."""
+    """The syntax tree without docstrings, as text."""
     tree = ast.parse(path.read_bytes())
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             node.body = node.body[ast.get_docstring(node) is not None :]
-    return ast.unparse(tree)
+    return _spell(tree) if tree.body else ""
+
+
+def _spell(node: Any) -> str:
+    """The same text on every Python, which neither `ast.dump` nor `ast.unparse` gives.
+
+    Newer ones add fields that stay empty here, and 3.12 puts empty strings into f-strings.
+    """
+    if isinstance(node, list):
+        return f"[{','.join(map(_spell, node))}]"
+    if not isinstance(node, ast.AST):
+        return ascii(node)
+    parts = dict(ast.iter_fields(node))
+    if isinstance(node, ast.JoinedStr):
+        parts["values"] = [it for it in node.values if getattr(it, "value", None) != ""]
+    given = (f"{name}={_spell(it)}" for name, it in sorted(parts.items()) if it not in (None, []))
+    return f"{type(node).__name__}({','.join(given)})"
 
 
 def _format(table: Table, provenance: Provenance) -> str:

@@ -26,6 +26,14 @@ def test_only_the_code_counts(tmp_path: Path, old: str, new: str, same: bool) ->
     assert (code_digest([before]) == code_digest([after])) == same
 
 
+def test_the_digest_is_the_same_on_every_python(tmp_path: Path) -> None:
+    """Python 3.10 writes this code back in its own way, and 3.12 gives it another tree."""
+    (path := tmp_path / "code.py").write_text(
+        "class A:\n def f(a, b):\n  for x, y in a[0, :]: (x, y) = lambda: 0, f\"{a['k']!r:>{b}}\""
+    )
+    assert code_digest([path]) == "c10b5a70d9cd"
+
+
 @pytest.mark.parametrize("pattern", _TIMED_CODE)
 def test_every_hashed_place_exists(pattern: str) -> None:
     assert any(Path(moe.__file__).parent.glob(pattern))

@@ -77,6 +77,15 @@ def test_a_down_file_gives_the_second_tile_where_it_has_one(tmp_path):
     assert [file.tiles(SHAPE, tokens)["down"].block_n for tokens in (8, 64)] == [64, 128]
 
 
+def test_an_entry_may_hold_a_tile_for_each_gemm(tmp_path):
+    path = tmp_path / "E=128,N=192,device_name=AMD_Instinct_MI350X,dtype=nvfp4_emulation.json"
+    second = ENTRY | {"BLOCK_SIZE_N": 128, "COMPACT_SCALE_LOAD": True}
+    tiles = server_files.read(save(path, {"8": {"fc1": ENTRY, "fc2": second}})).tiles(SHAPE, 8)
+    assert (tiles["up"].block_n, tiles["down"].block_n) == (64, 128)
+    with pytest.raises(ValueError, match=r"key '8'.*fc2"):
+        server_files.read(save(path, {"8": {"fc1": ENTRY}}))
+
+
 def test_sglangs_folders_are_searched_in_its_order(tmp_path):
     assert server_files.find(tmp_path, SHAPE, GPU) is None
     (tmp_path / "configs" / "triton_old").mkdir(parents=True)
@@ -87,11 +96,13 @@ def test_sglangs_folders_are_searched_in_its_order(tmp_path):
 
 @pytest.mark.parametrize(
     "server",
-    [pytest.param(VLLM, id="vllm", marks=pytest.mark.vllm), pytest.param(SGLANG, id="sglang")],
+    [
+        pytest.param(it, id=it.package, marks=getattr(pytest.mark, it.package))
+        for it in (VLLM, SGLANG)
+    ],
 )
 def test_every_shipped_file_loads_or_is_refused_with_its_reason(server):
-    if (spec := find_spec(server.package)) is None:
-        pytest.skip(f"{server.title} is not installed")
+    spec = find_spec(server.package)
     paths = list((Path(spec.origin).parent / server.shipped_folder).rglob("*.json"))
     assert len(paths) > 300
     for path in paths:

@@ -12,7 +12,7 @@ import triton
 
 from moe.tables import lookup
 from moe.tables.server_names import SERVERS
-from moe.tables.table import Entry, Provenance, merge_table, read_table, table_name
+from moe.tables.table import Entry, Provenance, kernel_revision, merge_table, read_table, table_name
 from moe.tiles.gpu import INTERPRETER
 from moe.tiles.kinds.grouped import DIRECT_PAIRS
 from moe.tiles.limits import pass_refusal
@@ -153,6 +153,30 @@ def test_a_table_from_another_triton_loads_with_one_warning(folder):
     with pytest.warns(UserWarning, match=rf"3\.1\.0.*{triton.__version__}") as caught:
         found = [lookup.tiles_for(SHAPE, tokens, GPU) for tokens in (1, 8)]
     assert len(caught) == 1 and found[1] == read_table(SAMPLE)[8, "forward"].tiles
+
+
+OTHER_TRITON = replace(MEASURED, triton="3.1.0")
+OTHER_KERNELS = replace(MEASURED, kernel_revision="0123456789ab")
+
+
+@pytest.mark.parametrize(
+    ("users", "shipped", "winner", "warning"),
+    [
+        (OTHER_TRITON, MEASURED, 3, r"3\.1\.0.*shipped table comes before.*python -m tuner"),
+        (OTHER_KERNELS, OTHER_KERNELS, 3, "kernels of another version.*shipped table comes before"),
+        (OTHER_KERNELS, OTHER_TRITON, 1, "kernels of another version.*still used"),
+    ],
+)
+def test_outdated_entries_give_way_to_a_table_shipped_for_this_triton(
+    folder, monkeypatch, users, shipped, winner, warning
+):
+    monkeypatch.setattr(lookup, "SHIPPED", folder / "shipped")
+    save(lookup.SHIPPED, {8: marked(3), 64: marked(3)}, shipped)
+    save(folder, {8: marked(1), 512: marked(1)}, users)
+    save(folder, {64: marked(2)}, replace(MEASURED, kernel_revision=kernel_revision()))
+    with pytest.warns(UserWarning, match=warning) as caught:
+        found = [lookup.tiles_for(SHAPE, tokens, GPU) for tokens in (8, 64, 512)]
+    assert len(caught) == 1 and found == [marked(winner), marked(2), marked(1)]
 
 
 def test_the_nearest_size_serves_only_inside_the_tuned_range(folder):
