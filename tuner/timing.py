@@ -32,7 +32,7 @@ class Ceilings(NamedTuple):
 
     def rates(self, format: str) -> tuple[float, float]:
         """The bandwidth and the matrix rate that bound weights of this format."""
-        fp8 = get_format(format).fp8_step is not None
+        fp8 = get_format(format).fp8 is not None
         return self.tb_per_s, self.fp8_tflops if fp8 else self.tflops
 
     @staticmethod

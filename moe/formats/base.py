@@ -1,6 +1,5 @@
 """What a weight format provides, and one GEMM's weights in such a format."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,8 +8,9 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-# (rows, depth) under one scale. 0 stands for all, or for a half if gate and up have a scale each.
+# The (rows, K) under one scale. 0 stands for all, or for a half if gate and up have a scale each.
 Extent = tuple[int, int]
+WHOLE_ROW = -1  # As a group size, this gives each row of activations one scale.
 
 
 def _times(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
@@ -37,6 +37,36 @@ class Pairs(NamedTuple):
     by_lane: bool = False
 
 
+class Quads(NamedTuple):
+    """How the `hopper_swap` kernel reads a format as e4m3. See `moe.formats.device.quads`."""
+
+    unpack: Any  # This is None if the weights are stored as e4m3.
+    cost: float = 0.0  # The machine instructions that unpacking one weight takes.
+    # Each lane of a quad unpacks 32 neighbouring weights, and the activations are ordered so.
+    by_lane: bool = False
+
+
+class Fp8Activations(NamedTuple):
+    """The statement that a format is multiplied with fp8 activations (W8A8, W4A8), and how.
+
+    A `vector` tile, or one that says `widen`, still leaves the activations in 16 bits.
+    """
+
+    step: Any  # The device function for one step of the portable main loop.
+    cost: float = 0.0  # The machine instructions that this step spends on one weight.
+    group: int = 0  # The activations under one scale; 0 follows the weights' scales along K.
+    least_group: int = 32  # Weights in smaller groups along K run with 16-bit activations.
+    quads: Quads | None = None
+
+
+class Source(NamedTuple):
+    """The quantised format that another one can be made from without going back to floats."""
+
+    name: str
+    # (values, scales) -> the same in the new format; None if the tensors stay as they are
+    convert: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+
+
 class Packing(NamedTuple):
     """For a format whose stored rows cannot simply be sliced."""
 
@@ -44,13 +74,16 @@ class Packing(NamedTuple):
     unpack: Callable[[Tensor], Tensor]
     # By the values' dtype: a number, and the remainders by it that a stored row's length may leave.
     lengths: dict[torch.dtype, tuple[int, tuple[int, ...]]]
+    # values -> the weights in a row, if that does not follow from the format's bits
+    depth: Callable[[Tensor], int] | None = None
 
 
 @dataclass(frozen=True)
 class Format:
     """How weights [E, rows, depth] are stored, and how a kernel multiplies by them.
 
-    A quantised weight is `values` times `scales`, with one scale for each block of rows by depth.
+    `depth` is the GEMM's K, and to `widen` is to dequantise to a 16-bit float in registers. A
+    quantised weight is `values` times `scales`, with one scale for each block of rows by depth.
     The device functions' signatures are in `moe.formats.device.operands`.
     """
 
@@ -59,7 +92,7 @@ class Format:
     dtypes: tuple[torch.dtype, ...]  # that `values` may have
     load: Any  # device function: unscaled values, for the vector kernels
     step: Any  # device function: one step of the main loop, on unquantised activations
-    fp8_step: Any = None  # the same on fp8 activations, if the format has such a path
+    fp8: Fp8Activations | None = None  # Without it, the activations are never quantised.
     widen: Any = None  # device function: stored values to 16-bit floats, for `scaled`'s steps
     pairs: Pairs | None = None
     # Machine instructions that widening a weight takes, without the main loop's own.
@@ -71,17 +104,27 @@ class Format:
     # (one expert's values, then a scale and a zero point for each weight) -> fp32 [rows, depth]
     dequantize: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _times
     packing: Packing | None = None
+    source: Source | None = None
     activations: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)  # if it is quantised
 
     @property
     def tolerance(self) -> float:
         """The relative error that a pass may show against fp32 maths on the same weights."""
-        return 0.008 if self.fp8_step is None else 0.06
+        return 0.008 if self.fp8 is None else 0.06
+
+    def activation_group(self, weight_group: int) -> int:
+        """How many fp8 activations share a scale, if `weight_group` weights along K do.
+
+        It is 0 if such weights run with 16-bit activations, and may be `WHOLE_ROW`.
+        """
+        if self.fp8 is None or 0 < weight_group < self.fp8.least_group:
+            return 0
+        return self.fp8.group or weight_group or WHOLE_ROW
 
     @property
     def chunk(self) -> int:
-        """The fewest weights that fill whole 16-byte loads."""
-        return 128 // math.gcd(128, self.bits)
+        """The weights that a thread loads together. The fast kernels need K in multiples of it."""
+        return 32 if self.packing else 128 // self.bits
 
     def __str__(self) -> str:
         return self.name
@@ -101,7 +144,9 @@ class Projection(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int]:
         """The logical [E, rows, depth], however the values are packed."""
-        experts, rows, stored = self.values.shape
+        (experts, rows, stored), packing = self.values.shape, self.format.packing
+        if packing is not None and packing.depth is not None:
+            return experts, rows, packing.depth(self.values)
         return experts, rows, stored * self.values.element_size() * 8 // self.format.bits
 
     @property

@@ -8,12 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.formats.base import Extent, Format, Scaling, block_size, spread
+from moe.formats.base import Extent, Format, Fp8Activations, Quads, Scaling, block_size, spread
 from moe.formats.device.bits import widen_floats
 from moe.formats.device.operands import (
     Block,
     Matrix,
     Rows,
+    load_activation_scales,
     load_activations,
     load_scales,
     load_weights,
@@ -57,14 +58,20 @@ def widen_fp8(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexp
 
 
 @triton.jit
+def halved_as_fnuz(codes: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
+    """The bytes of e4m3fn numbers as e4m3fnuz, in which -0 would otherwise be NaN."""
+    return tl.where(codes == -128, 0, codes).to(FNUZ, bitcast=True)
+
+
+@triton.jit
 def unscaled_step(
     acc: tl.tensor, a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """`fp8_step` for scales that cover whole rows."""
+    """The step on fp8 activations for scales that cover whole rows."""
     activations = load_activations(a, w, block, k, TILE)
     weights = load_weights(w, block, k, TILE)
-    if weights.dtype.is_int():  # e4m3fn on a GPU with e4m3fnuz, where its -0 would be NaN.
-        weights = tl.where(weights == -128, 0, weights).to(activations.dtype, bitcast=True)
+    if weights.dtype.is_int():
+        weights = halved_as_fnuz(weights, activations.dtype)
     return product(activations, weights, acc, TILE)
 
 
@@ -72,11 +79,23 @@ def unscaled_step(
 def _fp8_step(
     acc: tl.tensor, a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    tl.static_assert(TILE.block_k <= a.group, "one step must stay under one scale")
-    groups = (w.depth + a.group - 1) // a.group
-    row_scales = a.scales + block.sources.to(tl.int64) * groups
-    row_scales = tl.load(row_scales + k // a.group, block.present, 0.0)
+    row_scales = load_activation_scales(a, w, block, k)
     partial = unscaled_step(None, a, w, block, k, TILE)
+    return add_block_scaled(acc, partial, row_scales, w, block, k, TILE)
+
+
+@triton.jit
+def add_block_scaled(
+    acc: tl.tensor,
+    partial: tl.tensor,
+    row_scales: tl.tensor,
+    w: Matrix,
+    block: Block,
+    k: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """`acc` plus a step's `partial` sums, times the activations' and the weights' scales."""
+    tl.static_assert(TILE.block_k <= w.block_depth, "one step must stay under one scale")
     if w.parts == 1 and TILE.block_n <= w.block_rows:
         scales = per_row(row_scales * load_scales(w, block.expert, block.column, k, True), TILE)
     elif TILE.specialize and w.even_columns and TILE.block_n <= w.parts * w.block_rows:
@@ -98,7 +117,7 @@ FP8 = Format(
     DTYPES,
     load_widened,
     widening_step,
-    fp8_step=_fp8_step,
+    fp8=Fp8Activations(_fp8_step, quads=Quads(None)),
     widen=widen_fp8,
     widening_cost=2.0,
     block=(BLOCK, BLOCK),

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from moe.formats.base import Format, Scaling
+from moe.formats.base import Format, Fp8Activations, Scaling
 from moe.formats.device.scaled import load_widened, widening_step
 from moe.formats.fp8 import DTYPES, quantize_blocks, unscaled_step, widen_fp8
 from moe.formats.packing import one_a_row
@@ -18,7 +18,7 @@ FP8_CHANNEL = Format(
     DTYPES,
     load_widened,
     widening_step,
-    fp8_step=unscaled_step,
+    fp8=Fp8Activations(unscaled_step),
     widen=widen_fp8,
     widening_cost=2.0,
     block=(1, 0),

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from moe.formats.base import Extent, Format, Scaling
+from moe.formats.base import Extent, Format, Fp8Activations, Scaling
 from moe.formats.device.scaled import load_widened, widening_step
 from moe.formats.fp8 import DTYPES, quantize_blocks, unscaled_step, widen_fp8
 
@@ -39,7 +39,7 @@ FP8_TENSOR = Format(
     DTYPES,
     load_widened,
     widening_step,
-    fp8_step=unscaled_step,
+    fp8=Fp8Activations(unscaled_step),
     widen=widen_fp8,
     widening_cost=2.0,
     block=(0, 0),

@@ -4,6 +4,7 @@ import torch
 
 from moe.formats.base import Format
 from moe.formats.bf12 import BF12
+from moe.formats.fp7 import FP7
 from moe.formats.fp8 import FP8
 from moe.formats.fp8_channel import FP8_CHANNEL
 from moe.formats.fp8_tensor import FP8_TENSOR
@@ -13,6 +14,7 @@ from moe.formats.mxfp4 import MXFP4
 from moe.formats.mxfp8 import MXFP8
 from moe.formats.nvfp4 import NVFP4
 from moe.formats.plain import BF16, FP16, FP32
+from moe.formats.w4a8 import INT4_A8, MXFP4_A8
 
 FORMATS = {
     format.name: format
@@ -29,6 +31,9 @@ FORMATS = {
         BF12,
         NVFP4,
         MXFP8,
+        FP7,
+        MXFP4_A8,
+        INT4_A8,
     )
 }
 PLAIN = {format.dtypes[0]: format for format in (BF16, FP16, FP32)}

@@ -19,10 +19,10 @@ class QuantizedWeight:
 
     Attributes:
         values: [E, rows, depth]; for 4-bit formats uint8 [E, rows, depth / 2], low nibble first.
-            bf12's come from `quantize`.
+            bf12's and fp7's come from `quantize`.
         scales: One for each block of weights. Their shape tells the block's size.
-        format: "bf12", "fp8", "fp8_channel", "fp8_tensor", "mxfp8", "int8", "int4", "mxfp4" or
-            "nvfp4".
+        format: "bf12", "fp8", "fp8_channel", "fp8_tensor", "mxfp8", "fp7", "int8", "int4",
+            "int4_a8", "mxfp4", "mxfp4_a8" or "nvfp4".
         zeros: int4 only: uint8 zero points, shaped as the scales. Without them the zero is 8.
         input_scale: fp8_tensor only: the activations' static scale, one float32.
         global_scales: nvfp4 only: float32 [E, 1, 1], or [E, 2, 1] for gate and up apart. They
@@ -216,16 +216,16 @@ def repeat_scales(scales: Tensor, dim: int, length: int, block: int, finer: int)
     return scales.repeat_interleave(-(-block // finer), dim).narrow(dim, 0, -(-length // finer))
 
 
-def quantize(weight: Tensor, format: str, **options: Any) -> QuantizedWeight:
+def quantize(weight: Weight, format: str, **options: Any) -> QuantizedWeight:
     """Quantise expert weights [E, rows, depth] by rounding to nearest.
 
     Args:
-        weight: In bfloat16, float16 or float32. bf12 takes bfloat16 only.
-        format: "bf12", "fp8", "fp8_channel", "fp8_tensor", "mxfp8", "int8", "int4", "mxfp4" or
-            "nvfp4".
-        **options: For int4, `group_size=128` and `zero_point=False`. For int8, `group_size=0`,
-            which is one scale a row. For fp8_tensor, `parts=1` (2 scales gate and up apart) and
-            `input_scale=None`. For nvfp4, `parts=1`.
+        weight: In bfloat16, float16 or float32. bf12 takes bfloat16 only. fp7 also takes fp8
+            weights, and an `_a8` format those of its 16-bit form, whose tensors it shares.
+        format: One of the formats that `QuantizedWeight` lists.
+        **options: For int4 and int4_a8, `group_size=128` and `zero_point=False`. For int8,
+            `group_size=0`, which is one scale a row. For fp8_tensor, `parts=1` (2 scales gate and
+            up apart) and `input_scale=None`. For nvfp4, `parts=1`.
     """
     method = get_format(format).quantize
     if method is None:
@@ -235,6 +235,8 @@ def quantize(weight: Tensor, format: str, **options: Any) -> QuantizedWeight:
     if unknown := options.keys() - known:
         remedy = f"use {' or '.join(known)}" if known else "it takes none"
         raise ValueError(f"{format} has no option {min(unknown)!r}: {remedy}")
+    if isinstance(weight, QuantizedWeight):
+        return _convert(weight, get_format(format), options)
     if not isinstance(weight, Tensor):
         raise ValueError(f"weight is a {type(weight).__name__}: pass an unquantised tensor")
     plain_format(weight.dtype, "weight")
@@ -253,6 +255,23 @@ def quantize(weight: Tensor, format: str, **options: Any) -> QuantizedWeight:
         for name, stacked in out.items():
             stacked[expert] = tensors[name]
     return QuantizedWeight(format=format, **(first | out))
+
+
+def _convert(weight: QuantizedWeight, format: Format, options: dict[str, Any]) -> QuantizedWeight:
+    source = format.source
+    if source is None or source.name != weight.format:
+        also = "" if source is None else f", or {source.name} weights"
+        raise ValueError(
+            f"weight is a QuantizedWeight in {weight.format}: for {format}, pass an unquantised "
+            f"tensor{also}"
+        )
+    if options:
+        raise ValueError(
+            f"{weight.format} weights keep their groups in {format}: leave out {min(options)!r}"
+        )
+    if source.convert is None:
+        return replace(weight, format=format.name)
+    return QuantizedWeight(*source.convert(weight.values, weight.scales), format.name)
 
 
 def shard(tensor: Tensor, dim: int, rank: int, ranks: int, parts: int = 1) -> Tensor:

@@ -63,7 +63,7 @@ def _through_kernel(
             here = tl.full([TILE.block_n], True, tl.int1) if w.even_columns else lanes < w.columns
             left = tl.load(starts + lanes[None, :], present[:, None] & here[None, :], 0.0)
             if w.widen is None:
-                weights = w.load(w, expert, lanes, here, column, TILE)
+                weights = w.load(w, expert, lanes, here, column, TILE).to(DTYPE)
             elif w.zeros is None:
                 weights = w.widen(load_values(w, expert, lanes, here, column, TILE), None, w, DTYPE)
             else:

@@ -16,7 +16,7 @@ from moe.kernels.grad_bias import bias_gradient
 from moe.kernels.grad_frozen import through_frozen
 from moe.kernels.grad_hidden import through_activation
 from moe.kernels.grad_weight import weight_gradient
-from moe.kernels.prepare import fp8_group
+from moe.kernels.prepare import handed_group
 from moe.kernels.schedule import PassContext
 from moe.kernels.sort import Plan, sort_by_expert
 from moe.kernels.up import project_up
@@ -66,7 +66,7 @@ def _hidden(
         rows = project_up(x, weights, IDENTITY, context._replace(shape=whole), tile, out=saved).data
         lora.add_low_rank(x, experts.gate_up_lora, rows, context, gathers=True)
         return Rows(lora.activate(rows, activation, experts.interleaved, context))
-    group = fp8_group(experts.down, tiles["down"]) if experts.down_lora is None else 0
+    group = handed_group(experts.down, tiles["down"]) if experts.down_lora is None else 0
     if experts.batch_invariant and group:  # Quantising at once then equals quantising later.
         activation = activation._replace(rounding=x.dtype)
     interleaved = experts.interleaved

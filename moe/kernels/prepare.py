@@ -10,8 +10,9 @@ from torch import Tensor
 from moe.formats.base import Projection
 from moe.formats.device.operands import Matrix, Rows
 from moe.formats.fp8 import DTYPES as FP8_DTYPES
-from moe.kernels.quantize import WHOLE_ROW, quantize_rows
+from moe.kernels.quantize import quantize_rows
 from moe.runtime.launch import size
+from moe.tiles.counts import reorders_activations
 from moe.tiles.gpu import Gpu
 from moe.tiles.tile import Tile
 
@@ -21,9 +22,12 @@ _FLAGS = tl.constexpr(False), tl.constexpr(True)
 
 def fp8_group(weights: Projection, tile: Tile) -> int:
     """How many activations share a scale under this tile; 0 if they are not quantised."""
-    if weights.format.fp8_step is None or not tile.quantizes_activations:
-        return 0
-    return weights.block[1] or WHOLE_ROW
+    return weights.format.activation_group(weights.block[1]) if tile.quantizes_activations else 0
+
+
+def handed_group(weights: Projection, tile: Tile) -> int:
+    """The same, if an earlier kernel may quantise the tile's activations in their natural order."""
+    return 0 if reorders_activations(tile, weights.format) else fp8_group(weights, tile)
 
 
 def prepare(a: Rows, weights: Projection, parts: int, tile: Tile, gpu: Gpu) -> tuple[Rows, Matrix]:
@@ -31,7 +35,7 @@ def prepare(a: Rows, weights: Projection, parts: int, tile: Tile, gpu: Gpu) -> t
     format, values, scales, bias = weights[:4]
     group = fp8_group(weights, tile)
     if group:
-        a = _as_fp8(a, weights, group, gpu)
+        a = _as_fp8(a, weights, group, reorders_activations(tile, format), gpu)
     if values.dtype in FP8_DTYPES:
         if values.dtype != gpu.fp8_dtype or not (group or gpu.has_fp8):
             values = values.view(torch.int8)  # Triton refuses a pointer to a type the GPU lacks.
@@ -40,6 +44,8 @@ def prepare(a: Rows, weights: Projection, parts: int, tile: Tile, gpu: Gpu) -> t
     _, rows, depth = weights.shape
     stride_expert, stride_row, stride_depth = values.stride()
     block_rows, block_depth = weights.block
+    # The portable kernel hands fp8 weights to the matrix units as they are.
+    as_stored = group and format.bits == 8 and not tile.kind.swapped
     return a, Matrix(
         values,
         None if scales is None else scales.contiguous(),
@@ -56,12 +62,12 @@ def prepare(a: Rows, weights: Projection, parts: int, tile: Tile, gpu: Gpu) -> t
         _FLAGS[rows % tile.block_n == 0],
         _FLAGS[depth % tile.block_k == 0],
         format.load,
-        format.fp8_step if group else format.step,
-        *(() if scales is None or group else _widening(weights, scales, tile, gpu)),
+        format.fp8.step if format.fp8 and group else format.step,
+        *(() if scales is None or as_stored else _widening(weights, scales, tile, gpu)),
     )
 
 
-def _as_fp8(a: Rows, weights: Projection, group: int, gpu: Gpu) -> Rows:
+def _as_fp8(a: Rows, weights: Projection, group: int, by_lane: bool, gpu: Gpu) -> Rows:
     stored, dtype = weights.values.dtype, gpu.fp8_dtype
     if stored == torch.float8_e4m3fnuz and dtype != stored:
         raise ValueError(
@@ -71,7 +77,7 @@ def _as_fp8(a: Rows, weights: Projection, group: int, gpu: Gpu) -> Rows:
         return a
     # A static scale is meant for the weights' type, and e4m3fnuz has half the range of e4m3fn.
     static = weights.input_scale, 1 + (stored != dtype)
-    return quantize_rows(a.data, group, dtype, gpu, *static)
+    return quantize_rows(a.data, group, dtype, gpu, *static, by_lane)
 
 
 def _widening(weights: Projection, scales: Tensor, tile: Tile, gpu: Gpu) -> tuple[Any, ...]:
@@ -90,4 +96,5 @@ def _widening(weights: Projection, scales: Tensor, tile: Tile, gpu: Gpu) -> tupl
         _constant(0 if gpu.capability == 0 else 2 if pairs else 4),
         None if overall is None else overall.contiguous(),
         None if overall is None else _constant(values.shape[1] // overall.shape[1]),
+        _FLAGS[gpu.has_fp8 and gpu.fp8_dtype == torch.float8_e4m3fn],
     )

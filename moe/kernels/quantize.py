@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moe.formats.base import WHOLE_ROW
 from moe.formats.device.operands import Rows
+from moe.formats.device.quads import in_lane_order
 from moe.kernels.overlap import admit_next, await_inputs
 from moe.runtime.launch import cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
-WHOLE_ROW = -1  # as a group: one scale for each row
 _ELEMENTS = 2048  # a program
 
 
@@ -35,6 +36,7 @@ def _quantize_kernel(
     DEPTH: tl.constexpr,
     GROUPS: tl.constexpr,
     STATIC_FACTOR: tl.constexpr,
+    BY_LANE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     admit_next(OVERLAP)  # The GEMM that follows can prefetch during this kernel and the last.
@@ -55,7 +57,11 @@ def _quantize_kernel(
         values *= 1.0 / scales
         # The clamp would turn NaN and infinity into a bound. Their product with 0 is NaN.
         values = (tl.clamp(values, -_largest(DTYPE), _largest(DTYPE)) + values * 0.0).to(DTYPE)
-    tl.store(out.data + offsets, values, mask)
+    if BY_LANE:
+        places = groups.to(tl.int64)[:, None] * out.group + tl.arange(0, out.group)[None, :]
+        tl.store(out.data + places, in_lane_order(values), (groups < count)[:, None])
+    else:
+        tl.store(out.data + offsets, values, mask)
     tl.store(out.scales + groups, scales, groups < count)
 
 
@@ -72,13 +78,20 @@ def quantize_rows(
     gpu: Gpu,
     static_scale: Tensor | None = None,
     static_factor: int = 1,
+    by_lane: bool = False,
 ) -> Rows:
-    """Scales are measured, unless `static_scale` times `static_factor` stands in for them all."""
-    if group == WHOLE_ROW:
-        group = power_of_two(source.shape[1])
-    out = fp8_rows(torch.empty_like(source, dtype=dtype), group)
+    """Scales are measured, unless `static_scale` times `static_factor` stands in for them all.
+
+    With `by_lane`, each group is stored `in_lane_order`, and zeros fill a row's last group.
+    """
+    (rows, depth), per_token = source.shape, group == WHOLE_ROW
+    group = power_of_two(depth) if per_token else group
+    width = cdiv(depth, group) * group if by_lane else depth
+    out = fp8_rows(source.new_empty(rows, width, dtype=dtype), group)
+    if per_token:
+        out = out._replace(per_token=tl.constexpr(True))
     count, groups = out.scales.numel(), cdiv(_ELEMENTS, group)
-    args = (source, static_scale, out, count, source.shape[1], groups, static_factor)
+    args = (source, static_scale, out, count, depth, groups, static_factor, by_lane)
     launch(
         _quantize_kernel, (cdiv(count, groups),), gpu, *args, num_warps=4 if group <= 4096 else 16
     )

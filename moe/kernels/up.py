@@ -76,7 +76,7 @@ def project_up(
         return Rows(vector.project_up(x, w, activation, context, tile))
     quantizes = group == tile.block_n // (1 + activation.gated)
     if tile.kind.warp_specialized:  # It stages one type of output, and half a tile at a time.
-        quantizes &= activation.gated and saved is None
+        quantizes &= activation.gated and saved is None and not tile.kind.swapped
     dtype: torch.dtype = context.gpu.fp8_dtype if quantizes else x.dtype
     sizes = context.plan.ids.numel(), context.shape.intermediate_size
     values = x.new_empty(sizes, dtype=dtype) if out is None else out

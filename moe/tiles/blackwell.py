@@ -5,6 +5,7 @@ tile that gathers short: its loading warp holds the number of every row.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from moe.formats.registry import FORMATS
@@ -28,10 +29,12 @@ def tiles(name: str, shape: Shape, gpu: Gpu) -> Iterator[Tile]:
     group = shape.scale_block(name)[1]
     if format.bits == 16 or name not in FORWARD:
         yield from _sixteen_bits(gathers)
-    elif format.fp8_step is not None:
+    elif format.packing is not None:  # It loads through pointers, which no warp can take over.
+        return
+    elif format.fp8 is not None and format.bits == 8:
         yield from _fp8(group, gathers)
-    elif format.packing is None:  # Others load through pointers, which no warp can take over.
-        yield from _widening(group, gathers)
+    else:
+        yield from (replace(t, widen=format.fp8 is not None) for t in _widening(group, gathers))
 
 
 def _sixteen_bits(gathers: bool) -> Iterator[Tile]:

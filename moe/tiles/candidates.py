@@ -1,16 +1,24 @@
 """The tiles worth considering for a GEMM. The cost model orders them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 
+from moe.formats.base import WHOLE_ROW
 from moe.formats.registry import FORMATS
 from moe.tiles import blackwell
 from moe.tiles.gpu import Gpu
 from moe.tiles.limits import refusal
 from moe.tiles.shape import FORWARD, WEIGHT_GRADIENTS, Shape
 from moe.tiles.tile import CACHE_MODIFIERS, EVICTION_POLICIES, Tile
+
+# The (M, N, K) of `hopper_swap` on fp8 activations, and the programs that share an SM.
+_FP8_BLOCKS = (
+    (8, 128, 256, 2), (16, 128, 128, 3), (16, 128, 128, 2), (16, 128, 256, 2), (16, 128, 256, 1),
+    (32, 128, 128, 2), (32, 128, 256, 2), (32, 128, 256, 1), (64, 128, 128, 2), (64, 128, 256, 2),
+    (64, 256, 128, 1), (128, 256, 128, 1), (128, 256, 256, 1),
+)  # fmt: skip
 
 
 @lru_cache(maxsize=256)
@@ -42,12 +50,17 @@ def _matrix(name: str, shape: Shape, gpu: Gpu) -> list[Tile]:
         tiles = [*_few_rows(name, (64, 128), tma), *_many_rows(64, tma), *_hopper(name, 64)]
         tiles += [Tile(m, 64, 128, swap=True) for m in (16, 64)]
         return [*tiles, Tile(128, 256, 64, 8, 8, 4, tma=tma)]
-    if format.packing is not None:
-        return list(_packed())
+    widening = _widening(name, tma) if format.packing is None else _packed()
+    widened = [replace(tile, widen=format.fp8 is not None) for tile in widening]
     scaled = shape.scale_block(name)[1]
-    if format.fp8_step is None or not gpu.has_fp8 or 0 < scaled < 32:
-        return [replace(tile, widen=format.fp8_step is not None) for tile in _widening(name, tma)]
-    depth = min(scaled or 128, 128)
+    group = format.activation_group(scaled) if gpu.has_fp8 else 0
+    if not group:
+        return widened
+    depth = 128 if group == WHOLE_ROW else group
+    if format.bits == 4:
+        return [*widened, *_unpacked_to_fp8(depth)]
+    if format.bits < 8:
+        return [*(tile for tile in widened if not tile.sorts), *_unpacked_to_fp8(depth)]
     tiles = [*_few_rows(name, (depth, 2 * depth), tma), *_many_rows(depth, tma)]
     tiles.append(Tile(16, 64, depth, 1, 4, 5, "direct", swap=True, tma=tma))
     # These two save the launch that quantises.
@@ -57,6 +70,13 @@ def _matrix(name: str, shape: Shape, gpu: Gpu) -> list[Tile]:
     if not scaled:  # No partial sums are kept, which leaves registers for a wider tile.
         return [*tiles, Tile(128, 256, depth, 8, 8, 4, tma=tma)]
     return [*tiles, *_hopper(name, depth)]
+
+
+def _unpacked_to_fp8(depth: int) -> Iterator[Tile]:
+    """Portable tiles for weights that are unpacked to fp8 in registers, so all of them swap."""
+    for m, n, warps, stages in ((16, 64, 4, 4), (32, 64, 4, 4), (64, 64, 4, 3), (128, 128, 8, 3)):
+        yield Tile(m, n, depth, 8 if m >= 64 else 1, warps, stages, swap=True)
+    yield Tile(16, 64, depth, 1, 4, 4, "direct", swap=True)
 
 
 def _few_rows(name: str, depths: tuple[int, int], tma: bool) -> Iterator[Tile]:
@@ -110,7 +130,7 @@ def _widening(name: str, tma: bool) -> Iterator[Tile]:
 
 
 def _packed() -> Iterator[Tile]:
-    """The same for bf12, whose steps no descriptor's block fits."""
+    """The same for bf12 and fp7, whose steps no descriptor's block fits."""
     for m, n, k, warps, stages in (
         (8, 32, 256, 2, 4),
         (8, 64, 256, 4, 3),
@@ -143,8 +163,10 @@ def _hopper(name: str, depth: int) -> Iterator[Tile]:
 
 
 def _hopper_swap(name: str, shape: Shape, gpu: Gpu) -> Iterator[Tile]:
-    """Each has the most stages that leave room for so many programs on a multiprocessor."""
-    bits = FORMATS[shape.format].bits
+    format = FORMATS[shape.format]
+    if format.fp8 is not None:
+        yield from _deepest(name, shape, gpu, _FP8_BLOCKS, widen=False)
+    bits = format.bits
     blocks = [(64, 128, 128, 2), (128, 128, 64, 2), (128, 256, 64, 1), (128, 256, 128, 1)]
     if bits < 16:  # The portable kernel streams plain weights better.
         many = 3 if bits == 4 else 2  # Unpacking four bits needs the warps; else fewer read better.
@@ -154,11 +176,16 @@ def _hopper_swap(name: str, shape: Shape, gpu: Gpu) -> Iterator[Tile]:
             blocks += [(8, 128, 256, 2), (32, 128, 256, 3), (64, 128, 256, 2)]
         else:
             blocks.append((16, 128, 256, 2))
+    yield from _deepest(name, shape, gpu, blocks, widen=format.fp8 is not None)
+
+
+def _deepest(
+    name: str, shape: Shape, gpu: Gpu, blocks: Sequence[tuple[int, int, int, int]], widen: bool
+) -> Iterator[Tile]:
+    """For each (M, N, K, programs), the most stages that let so many programs share an SM."""
     for m, n, k, programs in blocks:
-        deepest_first = (
-            Tile(m, n, k, 1, 4, stages, "hopper_swap", swap=True) for stages in (5, 4, 3, 2)
-        )
-        for tile in deepest_first:
+        for stages in (5, 4, 3, 2):
+            tile = Tile(m, n, k, 1, 4, stages, "hopper_swap", swap=True, widen=widen)
             fits = not refusal(name, tile, shape, 1, gpu)
             if fits and tile.kind.resident(name, tile, shape, gpu) >= programs:
                 yield tile

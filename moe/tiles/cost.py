@@ -112,7 +112,8 @@ def floor_us(
 
 
 def _quantizes_hidden(tile: Tile, shape: Shape) -> bool:
-    return tile.sorts and tile.block_n // (1 + shape.gated) == shape.down_block[1]
+    fuses = tile.sorts and not tile.kind.swapped
+    return fuses and tile.block_n // (1 + shape.gated) == shape.down_block[1]
 
 
 def _largest(sharpness: Any, *values: Any) -> Any:

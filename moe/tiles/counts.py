@@ -6,6 +6,7 @@ import math
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from moe.formats.base import Format
 from moe.formats.registry import FORMATS
 from moe.tiles.shape import FORWARD, Shape
 
@@ -15,7 +16,13 @@ if TYPE_CHECKING:
 
 def multiplies_fp8(tile: Tile, shape: Shape) -> bool:
     """Whether the activations are quantised too, so that the fp8 units do the work."""
-    return FORMATS[shape.format].fp8_step is not None and tile.quantizes_activations
+    return FORMATS[shape.format].fp8 is not None and tile.quantizes_activations
+
+
+def reorders_activations(tile: Tile, format: Format) -> bool:
+    """Whether the tile wants its fp8 activations in the order of `Quads.by_lane`."""
+    quads = format.fp8 and format.fp8.quads
+    return bool(quads and quads.by_lane and tile.kind.swapped and tile.quantizes_activations)
 
 
 def operand_bytes(name: str, tile: Tile, shape: Shape) -> tuple[float, float]:

@@ -2,8 +2,10 @@
 
 from functools import lru_cache
 
+from moe.formats.mxfp4 import MXFP4
 from moe.formats.registry import FORMATS
 from moe.tiles.cost import predict_us
+from moe.tiles.counts import multiplies_fp8
 from moe.tiles.gpu import Gpu
 from moe.tiles.kinds import KINDS, UNSORTED, WARP_SPECIALIZED
 from moe.tiles.ranking import bucket, default_tiles, families
@@ -31,7 +33,7 @@ def invariant_tiles(
 
 
 def sums_in_order(name: str, tile: Tile, shape: Shape) -> bool:
-    """Whether, on sm_90, it adds one `wgmma` after another along the depth.
+    """Whether, on sm_90, it adds one `wgmma` after another along K.
 
     `mma.sync` takes fp8 at another precision, and packed weights in another order.
     """
@@ -42,11 +44,15 @@ def sums_in_order(name: str, tile: Tile, shape: Shape) -> bool:
         portable and (wide < 64 or tile.num_warps < 4 or min(tile.block_m, tile.block_n) < 16)
     ):
         return False
-    if format.fp8_step is not None and not 0 < group < 32:  # Its activations are quantised.
-        return not tile.widen and (not group or tile.block_k == min(group, 128))
+    if format.bits > 4 and format.activation_group(group):  # Its activations are always quantised.
+        return not tile.widen and (
+            tile.kind.swapped or not group or tile.block_k == min(group, 128)
+        )
+    if multiplies_fp8(tile, shape):  # W4A8 keeps 16-bit activations, which suit few tokens.
+        return False
     # With few rows, the portable steps scale partial sums in place of weights.
     scales_sums = 2 * tile.block_m < tile.block_k <= group or (
-        format.name == "mxfp4" and tile.block_k >= 8 * tile.block_m
+        format.step is MXFP4.step and tile.block_k >= 8 * tile.block_m
     )
     return not (portable and scales_sums)
 
@@ -64,7 +70,7 @@ def linear_tile(tokens: int, width: int, element_size: int, gpu: Gpu) -> Tile:
 
 @lru_cache(maxsize=256)
 def _has_many_tiles(shape: Shape, gpu: Gpu) -> bool:
-    """It asks the portable kernels, which remain whatever else a call must do without."""
+    """Whether some portable tiles sum in the common order. Every call can fall back on those."""
     portable = UNSORTED | WARP_SPECIALIZED
     return gpu.arch == "sm_90" and shape.format != "fp32" and bool(_best(shape, 1, gpu, portable))
 

@@ -50,9 +50,9 @@ class Tile:
     kernel: str = "grouped"
     swap: bool = False  # weights take the wide side of the matrix instruction
     tma: bool = False  # load through tensor descriptors where the layout allows
-    persistent: int = 0  # programs per multiprocessor; 0 starts one for each tile
+    persistent: int = 0  # programs per SM; 0 starts one for each tile
     flatten: bool = False  # pipeline across a persistent program's tiles
-    widen: bool = False  # convert fp8 weights in registers and leave the activations unquantised
+    widen: bool = False  # dequantise in registers, and leave the activations in 16 bits
     cache_modifier: str = ""  # on the weight loads
     eviction_policy: str = ""
     specialize: bool = False  # the compiler gives loading and multiplying warps of their own
@@ -108,7 +108,7 @@ class Tile:
 
     @property
     def quantizes_activations(self) -> bool:
-        """Whether it would, given fp8 weights."""
+        """Whether it does so for a format that states fp8 activations."""
         return self.kind.matrix_units and not self.widen
 
     @property

@@ -49,7 +49,7 @@ def count_work(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> Wo
     height = tile.block_m * filled
     width = tile.block_n * (1 if kind.matrix_units else height)
     rate = gpu.tflops * (1 + fp8) * 1e6 / gpu.multiprocessors
-    instructions = FORMATS[shape.format].widening_cost * (weight < activation)
+    instructions = _unpacking_cost(tile, shape) if forward else 0.0
     instructions += not kind.matrix_units  # for the product
     scaled = forward and shape.scale_block(name)[1] > 0
     return Work(
@@ -73,6 +73,14 @@ def count_work(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> Wo
         threaded=kind.threaded(tile, shape),
         restarts=not tile.flatten and not kind.warp_specialized,
     )
+
+
+def _unpacking_cost(tile: Tile, shape: Shape) -> float:
+    """The machine instructions that turn one stored weight into an operand."""
+    format = FORMATS[shape.format]
+    if format.fp8 is None or not tile.quantizes_activations:
+        return format.widening_cost
+    return format.fp8.quads.cost if format.fp8.quads and tile.kind.swapped else format.fp8.cost
 
 
 def _reread(name: str, tile: Tile, shape: Shape, tokens: int, running: int) -> float:

@@ -28,12 +28,15 @@ TILES = {
     "vector": Tile(1, 2, 1024, num_warps=1, num_stages=1, kernel="vector"),
     "warp_group": Tile(16, 64, 64, kernel="direct", swap=True),
     "swapped": Tile(16, 128, 128, kernel="hopper_swap", swap=True),
-    "native": Tile(16, 64, 64, kernel="direct", swap=True),
+    "native": Tile(16, 64, 128, kernel="direct", swap=True),
 }
 WORK = [
     ("fp8", "few_rows", torch.bfloat16),
     ("fp8_channel", "vector", torch.bfloat16),
     ("fp8_tensor_static", "native", torch.bfloat16),
+    ("fp7", "native", torch.bfloat16),
+    ("fp7", "vector", torch.bfloat16),
+    ("mxfp4_a8", "native", torch.bfloat16),
     ("int8", "many_rows", torch.bfloat16),
     ("int4_32_zeros", "few_rows", torch.bfloat16),
     ("int4", "many_rows", torch.float16),

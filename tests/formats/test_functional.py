@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import moe
-from moe.formats.registry import FORMATS
 from moe.reference import relative_error
+from tests.support.cases import TOLERANCES
 from tests.support.schemes import SCHEMES, quantized, scheme_case
 
 ONE_EACH = ["fp8", "fp8_channel", "fp8_tensor_static", "int8", "int4_32_zeros", "mxfp4"]
@@ -21,7 +21,7 @@ def small_case(device, scheme, tokens=9):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_default_tiles_match(device, scheme, tokens):
     case = small_case(device, scheme, tokens)
-    assert relative_error(case.run(), case.expected()) < FORMATS[case.down.format].tolerance
+    assert relative_error(case.run(), case.expected()) < TOLERANCES[case.down.format]
 
 
 @pytest.mark.parametrize("scheme", ONE_EACH)
@@ -53,13 +53,13 @@ def test_gradients_pass_through_frozen_weights(device, scheme):
         case.gradients(run, grad_out) for run in (type(case).run, type(case).expected)
     )
     for name in ("x", "topk_weights"):
-        assert relative_error(found[name], expected[name]) < 2 * FORMATS[case.down.format].tolerance
+        assert relative_error(found[name], expected[name]) < 2 * TOLERANCES[case.down.format]
 
 
 def test_the_two_weights_may_differ_in_group_and_zero_points(device):
     case = small_case(device, "int4_32_zeros")
     case = replace(case, down=quantized(case.down.dequantize(case.x.dtype), "int4"))
-    assert relative_error(case.run(), case.expected()) < FORMATS["int4"].tolerance
+    assert relative_error(case.run(), case.expected()) < TOLERANCES["int4"]
 
 
 @pytest.mark.parametrize("name", ["scales", "input_scale"])

@@ -5,16 +5,25 @@ from dataclasses import replace
 import pytest
 import torch
 
+import moe
 from moe.kernels import passes
 from moe.reference import relative_error
 from moe.tiles.limits import pass_refusal
 from moe.tiles.tile import Tile
 from tests.support.cases import HERE, check_output, make_case
 from tests.support.fences import Fences
-from tests.support.schemes import FP8_SCHEMES, SCHEMES, each_tensor, scheme_case
+from tests.support.schemes import (
+    FP8_SCHEMES,
+    SCHEMES,
+    UNPACKED_TO_FP8,
+    each_tensor,
+    scheme_case,
+    uneven,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(HERE.arch != "sm_90", reason="needs Hopper")]
 
+ON_FP8 = FP8_SCHEMES + UNPACKED_TO_FP8
 NARROW = Tile(16, 128, 128, num_stages=3, kernel="hopper_swap", swap=True)
 WIDE = Tile(128, 256, 64, num_stages=3, kernel="hopper_swap", swap=True)
 
@@ -30,6 +39,7 @@ def check(case, up, down, saved=None):
         for gpu in (HERE, replace(HERE, multiprocessors=1))
     ]
     assert torch.equal(*outputs)
+    return outputs[0]
 
 
 def rows_of_every_height(case):
@@ -38,10 +48,38 @@ def rows_of_every_height(case):
     return replace(case, ids=ids.view(140, 2).to(case.ids))
 
 
-@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name not in FP8_SCHEMES])
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name not in ON_FP8])
 def test_each_format_matches(device, scheme):
     case = scheme_case(device, scheme, 140, 704, 160, bias=True)
     check(rows_of_every_height(case), NARROW, WIDE)
+
+
+@pytest.mark.parametrize("scheme", ["fp8", *UNPACKED_TO_FP8])
+@pytest.mark.parametrize("wide_up", [False, True])
+def test_on_fp8_each_format_equals_the_portable_kernel(device, scheme, wide_up):
+    """Both quantise the same activations, so they agree far better than with the reference."""
+    sizes = (704, 160) if "4" in scheme else (640, 192)
+    case = rows_of_every_height(scheme_case(device, scheme, 140, *sizes, bias=True))
+    tiles = replace(NARROW, block_k=256), replace(WIDE, block_k=128)
+    out = check(case, *(reversed(tiles) if wide_up else tiles))
+    portable = dict.fromkeys(("up", "down"), Tile(16, 64, 128, swap=True))
+    assert relative_error(out, case.run_tiles(portable)) < 0.004
+
+
+def test_int4_a8_takes_zero_points_by_group_and_fp16(device):
+    case = make_case(device, 40, 384, 256, format="fp16", activation="relu2")
+    gate_up, down = (
+        moe.quantize(uneven(w), "int4_a8", zero_point=True) for w in (case.gate_up, case.down)
+    )
+    tile = replace(NARROW, block_m=64, block_k=256)
+    check(replace(case, gate_up=gate_up, down=down), tile, tile)
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp7"])
+def test_a_shard_that_cuts_fp8_blocks_matches(device, scheme):
+    case = scheme_case(device, scheme, 100, 256, 384)
+    case = replace(case, gate_up=case.gate_up.shard(1, 1, 2, 2), down=case.down.shard(2, 1, 2))
+    check(case, replace(WIDE, block_k=128), replace(NARROW, block_m=8))
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,20 @@ import pytest
 import torch
 
 import moe
-from moe.formats.registry import FORMATS
-from moe.kernels.quantize import WHOLE_ROW, quantize_rows
+from moe.formats.base import WHOLE_ROW
+from moe.kernels.quantize import quantize_rows
 from moe.reference import relative_error
 from moe.tiles.tile import Tile
-from tests.support.cases import HERE, ON_GPU
+from tests.support.cases import HERE, ON_GPU, TOLERANCES
 from tests.support.fences import Fences, fenced
-from tests.support.schemes import FP8_SCHEMES, SCHEMES, as_fnuz, each_tensor, scheme_case
+from tests.support.schemes import (
+    FP8_SCHEMES,
+    SCHEMES,
+    UNPACKED_TO_FP8,
+    as_fnuz,
+    each_tensor,
+    scheme_case,
+)
 from tests.support.tiles import GPUS
 
 WIDENING = {
@@ -24,6 +31,8 @@ WIDENING = {
     "direct": Tile(16, 128, 256, num_stages=2, kernel="direct", widen=True),
     "vector": Tile(1, 128, 128, num_stages=1, kernel="vector"),
 }
+# On 16-bit activations, an `_a8` format runs the very kernels of its source.
+STORED_APART = [name for name in SCHEMES if "_a8" not in name]
 NATIVE = Tile(16, 128, 128, swap=True)
 needs_fp8_units = pytest.mark.skipif(ON_GPU and not HERE.has_fp8, reason="needs fp8 units")
 interpreted = pytest.mark.skipif(ON_GPU, reason="stands in for another GPU")
@@ -34,12 +43,12 @@ def check(case, tile, gpu=HERE, down=None):
     with fenced():
         out = case.run_tiles({"up": tile, "down": down or tile}, gpu)
     exact = tile.widen or tile.kernel == "vector"
-    bound = FORMATS["bf16" if exact else case.down.format].tolerance
+    bound = TOLERANCES["bf16" if exact else case.down.format]
     assert relative_error(out, case.expected()) < bound
 
 
 @pytest.mark.parametrize("tile", WIDENING)
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", STORED_APART)
 def test_widened_weights_match(device, scheme, tile):
     check(scheme_case(device, scheme, 2 if tile == "vector" else 9), WIDENING[tile])
 
@@ -59,7 +68,19 @@ def test_fp8_activations_match(device, scheme, tile):
     check(scheme_case(device, scheme, bias=True), tile)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@needs_fp8_units
+@pytest.mark.parametrize("scheme", UNPACKED_TO_FP8)
+def test_weights_that_unpack_to_fp8_match(device, scheme):
+    check(scheme_case(device, scheme, bias=True), NATIVE)
+
+
+@interpreted
+@pytest.mark.parametrize("scheme", UNPACKED_TO_FP8)
+def test_they_unpack_to_amds_fp8_too(scheme):
+    check(scheme_case("cpu", scheme, 4, 160, 64), NATIVE, GPUS["gfx942"])
+
+
+@pytest.mark.parametrize("scheme", STORED_APART)
 def test_ragged_sizes_and_fp16_match(device, scheme):
     sizes = (198, 34) if "4" in scheme else (198, 33)
     dtype = "bf16" if scheme == "bf12" else "fp16"
@@ -68,7 +89,7 @@ def test_ragged_sizes_and_fp16_match(device, scheme):
 
 
 @pytest.mark.parametrize(
-    "scheme", ["fp8_channel", "int8_32", "int4_32_zeros", "mxfp4", "nvfp4", "bf12"]
+    "scheme", ["fp8_channel", "int8_32", "int4_32_zeros", "mxfp4", "nvfp4", "bf12", "fp7"]
 )
 @pytest.mark.parametrize("layout", ["transposed", "spaced"])
 def test_any_strides_work(device, scheme, layout):
@@ -97,7 +118,7 @@ def test_fp16_keeps_the_digits_of_tiny_scales(device):
     check(replace(case, x=case.x * 8, down=down), WIDENING["direct"])
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", STORED_APART)
 def test_the_shards_outputs_sum_to_the_whole(device, scheme):
     case = scheme_case(device, scheme, 3, 128, 144)  # 72 a rank cuts every kind of block.
     tile, total = WIDENING["few_rows"], 0
@@ -105,7 +126,7 @@ def test_the_shards_outputs_sum_to_the_whole(device, scheme):
         shard = replace(case, gate_up=case.gate_up.shard(1, rank, 2, 2))
         shard = replace(shard, down=case.down.shard(2, rank, 2))
         total += shard.run_tiles({"up": tile, "down": tile}).float()
-    assert relative_error(total, case.expected()) < FORMATS["bf16"].tolerance
+    assert relative_error(total, case.expected()) < TOLERANCES["bf16"]
 
 
 @interpreted

@@ -27,6 +27,10 @@ EXPECTED = {
     "nvfp4": ((1, 16), 0.1),
     "mxfp8": ((1, 32), 0.03),
     "bf12": ((1, DEPTH), 0.002),  # which is the cast to bf16
+    "fp7": ((128, 128), 0.03),
+    "mxfp4_a8": ((1, 32), 0.125),
+    "int4_a8": ((1, 128), 0.15),
+    "int4_a8_row_zeros": ((1, DEPTH), 0.16),
 }
 
 
@@ -51,7 +55,8 @@ def test_the_schemes_cover_every_quantised_format():
 def test_the_layout_is_the_documented_one(weight, scheme):
     packed = quantized(weight, scheme)
     assert packed.shape == weight.shape
-    assert packed.values.nbytes * 8 == weight.numel() * FORMATS[packed.format].bits
+    bits = 8 if scheme == "fp7" else FORMATS[packed.format].bits  # fp7 packs no row of this length.
+    assert packed.values.nbytes * 8 == weight.numel() * bits
     check_layout(packed, EXPECTED[scheme][0])
 
 

@@ -21,7 +21,13 @@ from tests.support.fences import fenced
 ON_GPU = torch.cuda.is_available()
 HERE = Gpu.of(torch.device("cuda" if ON_GPU else "cpu"))
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-TOLERANCES = {"bf16": 0.008, "fp16": 0.001, "fp32": 1e-5, "fp8": 0.06}
+# The tests keep their own bounds, so that no change in the product can loosen them.
+TOLERANCES = {
+    "fp16": 0.001,
+    "fp32": 1e-5,
+    **dict.fromkeys(("bf16", "bf12", "int8", "int4", "mxfp4", "nvfp4", "mxfp8"), 0.008),
+    **dict.fromkeys(("fp8", "fp8_channel", "fp8_tensor", "fp7", "mxfp4_a8", "int4_a8"), 0.06),
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class Case:
 
     @property
     def tolerance(self):
-        return TOLERANCES.get((format := self.experts.down.format).name, format.tolerance)
+        return TOLERANCES[self.experts.down.format.name]
 
     @property
     def floats(self):

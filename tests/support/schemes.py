@@ -22,8 +22,13 @@ SCHEMES = {
     "nvfp4": ("nvfp4", {"parts": 2}),
     "mxfp8": ("mxfp8", {}),
     "bf12": ("bf12", {}),
+    "fp7": ("fp7", {}),
+    "mxfp4_a8": ("mxfp4_a8", {}),
+    "int4_a8": ("int4_a8", {}),
+    "int4_a8_row_zeros": ("int4_a8", {"group_size": 0, "zero_point": True}),
 }
 FP8_SCHEMES = [name for name in SCHEMES if name.startswith("fp8")]
+UNPACKED_TO_FP8 = [name for name in SCHEMES if name == "fp7" or "_a8" in name]
 
 
 def quantized(weight, scheme):
@@ -86,6 +91,16 @@ def bf12_code(stored, depth):
     return low | (high & 7) << 8 | high >> 7 << 11
 
 
+def fp7_code(stored, depth):
+    data, (span, place) = stored.view(torch.uint8).tolist(), divmod(depth, 128)
+    if stored.dtype == torch.uint8:
+        return data[depth]
+    if place < 112:
+        return data[112 * span + place] & 0xBF
+    bits = [data[112 * span + 16 * j + place - 112] >> 6 & 1 for j in range(7)]
+    return sum(bit << to for bit, to in zip(bits, (0, 1, 2, 3, 4, 5, 7), strict=True))
+
+
 def one_weight(weight, block, expert, row, depth):
     """One number, from the bytes and the documented layout alone."""
     if weight.format == "bf12":
@@ -93,6 +108,9 @@ def one_weight(weight, block, expert, row, depth):
         return small_float(code, 4, 7, 15) * weight.scales[expert, row].item()
     where = expert, row // block[0], depth // block[1]
     scale, stored = weight.scales[where].item(), weight.values.view(torch.uint8)[expert, row]
+    if weight.format == "fp7":
+        return small_float(fp7_code(weight.values[expert, row], depth), 4, 3, 7) * scale
+    weight = replace(weight, format=weight.format.removesuffix("_a8"))
     if weight.format in ("int4", "mxfp4", "nvfp4"):
         code = stored[depth // 2].item() >> 4 * (depth % 2) & 15
     else:

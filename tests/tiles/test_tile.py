@@ -68,8 +68,8 @@ def test_hint_variants_replace_the_hint_that_a_tile_has():
     ("tile", "shape", "arch", "reason"),
     [
         (Tile(128, 256, 128, 1, 8, 4), FP8, "sm_89", "shared memory, and NVIDIA L40S has 101376"),
-        (Tile(64, 64, 256), FP8, "sm_90", "under one scale, 128 deep"),
-        (Tile(64, 64, 128), replace(FP8, up_block=(64, 64)), "sm_90", "under one scale, 64 deep"),
+        (Tile(64, 64, 256), FP8, "sm_90", "fp8 needs 32 to 128"),
+        (Tile(64, 64, 128), replace(FP8, up_block=(64, 64)), "sm_90", "fp8 needs 32 to 64"),
         (Tile(64, 64, 128), FP8, "sm_80", "A100-SXM4-80GB has no fp8 units"),
         (Tile(8, 64, 64), BF16, "sm_90", "at least 16"),
         (Tile(16, 64, 512, num_stages=2, tma=True), BF16, "sm_90", "at most 256"),

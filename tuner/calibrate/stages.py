@@ -10,7 +10,7 @@ from moe.activations import IDENTITY
 from moe.formats.device.operands import Rows
 from moe.kernels.down import project_and_combine, project_down
 from moe.kernels.grad_weight import weight_gradient
-from moe.kernels.prepare import fp8_group, prepare
+from moe.kernels.prepare import fp8_group, handed_group, prepare
 from moe.kernels.schedule import PassContext
 from moe.kernels.sort import Plan, sort_by_expert
 from moe.kernels.up import project_up
@@ -26,7 +26,7 @@ class Stages:
     def __init__(self, batch: Batch, gpu: Gpu) -> None:
         self._batch, self._gpu = batch, gpu
         self._plans: dict[int, list[Plan]] = {}
-        self._quantized: dict[int, Rows] = {}
+        self._quantized: dict[tuple[int, int], Rows] = {}
 
     def run(self, name: str, tile: Tile) -> Run:
         """Call it once outside a CUDA graph first: that prepares its inputs."""
@@ -63,13 +63,14 @@ class Stages:
 
     def _up(self, inputs: Any, context: PassContext, tile: Tile) -> Any:
         gate_up, down, activation = inputs.experts[:3]
-        return project_up(inputs.x, gate_up, activation, context, tile, group=fp8_group(down, tile))
+        group = handed_group(down, tile)
+        return project_up(inputs.x, gate_up, activation, context, tile, group=group)
 
     def _down(self, inputs: Any, context: PassContext, tile: Tile) -> Any:
         down = inputs.experts.down
-        if (group := fp8_group(down, tile)) not in self._quantized:
-            self._quantized[group] = prepare(Rows(self._hidden), down, 1, tile, self._gpu)[0]
-        hidden = self._quantized[group]
+        if (form := (fp8_group(down, tile), handed_group(down, tile))) not in self._quantized:
+            self._quantized[form] = prepare(Rows(self._hidden), down, 1, tile, self._gpu)[0]
+        hidden = self._quantized[form]
         if tile.kind.combines:
             return project_and_combine(hidden, down, inputs.routing.topk_weights, context, tile)
         return project_down(hidden, down, inputs.x.dtype, context, tile)

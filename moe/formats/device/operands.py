@@ -26,7 +26,8 @@ class Rows(NamedTuple):
 
     data: Any
     scales: Any = None
-    group: Any = None  # constant
+    group: Any = None  # This and the following field are constants.
+    per_token: Any = None  # It is true if one scale covers a row, and is applied after the loop.
 
 
 class Matrix(NamedTuple):
@@ -49,7 +50,7 @@ class Matrix(NamedTuple):
     even_depth: Any
     load: Any
     step: Any
-    # Only a step that widens sets these. `packing`, `fnuz` and `ptx` are constants.
+    # Only a step that unpacks weights gets these. `packing`, `fnuz` and `ptx` are constants.
     widen: Any = None
     zeros: Any = None  # laid out as the scales
     stored_depth: Any = None  # elements a row; `depth / packing` would hide what divides it
@@ -59,6 +60,7 @@ class Matrix(NamedTuple):
     ptx: Any = None  # on NVIDIA's GPUs, how many 8-bit weights a thread holds in a row; else 0
     global_scales: Any = None
     global_rows: Any = None  # a constant: how many rows lie under each of them
+    has_e4m3: Any = None  # a constant: whether the GPU has instructions for e4m3fn
 
 
 class Block(NamedTuple):
@@ -184,6 +186,14 @@ def load_activations(
     else:
         values = block.a_descriptor.load([block.first_row, k])
     return values
+
+
+@triton.jit
+def load_activation_scales(a: Rows, w: Matrix, block: Block, k: tl.tensor) -> tl.tensor:
+    """The scale of each of the block's rows of fp8 activations, at depth `k`."""
+    groups = (w.depth + a.group - 1) // a.group
+    first = a.scales + block.sources.to(tl.int64) * groups
+    return tl.load(first + k // a.group, block.present, 0.0)
 
 
 @triton.jit

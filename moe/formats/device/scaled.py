@@ -13,6 +13,7 @@ from moe.formats.device.operands import (
     Block,
     Matrix,
     Rows,
+    load_activation_scales,
     load_activations,
     load_global_scales,
     load_scales,
@@ -81,7 +82,7 @@ def scale_groups(weights: tl.tensor, scales: tl.tensor, w: Matrix) -> tl.tensor:
 
 
 @triton.jit
-def _widen(
+def widen_stored(
     stored: tl.tensor,
     w: Matrix,
     expert: tl.tensor,
@@ -111,7 +112,7 @@ def load_widened(
     """`load` for quantised formats. fp8 that the GPU knows converts to fp32 fastest by itself."""
     weights = load_values(w, expert, rows, present, k, TILE)
     if weights.dtype.is_int():
-        weights = _widen(weights, w, expert, rows, present, k, tl.float16, TILE)
+        weights = widen_stored(weights, w, expert, rows, present, k, tl.float16, TILE)
     return weights
 
 
@@ -122,9 +123,24 @@ def widening_step(
     """`step` for quantised weights, converted in registers to the activations' type."""
     rows, present = weight_rows(w, block.column, TILE)
     activations = load_activations(a, w, block, k, TILE)
-    DTYPE: tl.constexpr = activations.dtype
     stored = load_weights(w, block, k, TILE)
-    weights = _widen(stored, w, block.expert, rows, present, k, DTYPE, TILE)
+    weights = widen_stored(stored, w, block.expert, rows, present, k, activations.dtype, TILE)
+    return add_widened(acc, activations, weights, w, block, k, TILE)
+
+
+@triton.jit
+def add_widened(
+    acc: tl.tensor,
+    activations: tl.tensor,
+    weights: tl.tensor,
+    w: Matrix,
+    block: Block,
+    k: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """`acc` plus a step's product with 16-bit `weights`, whose scales are yet to be applied."""
+    rows, present = weight_rows(w, block.column, TILE)
+    DTYPE: tl.constexpr = activations.dtype
     if w.block_depth == 0:
         acc = product(activations, weights, acc, TILE)
     elif TILE.block_k <= w.block_depth and TILE.block_k > 2 * TILE.block_m:
@@ -139,6 +155,27 @@ def widening_step(
             scales = scales.to(DTYPE)
         acc = product(activations, scale_groups(weights, scales, w), acc, TILE)
     return acc
+
+
+@triton.jit
+def add_fp8_product(
+    acc: tl.tensor,
+    weights: tl.tensor,
+    factors: tl.tensor,
+    a: Rows,
+    w: Matrix,
+    block: Block,
+    k: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """`acc` plus a step's product on the fp8 units, times one of `factors` for each weight row.
+
+    The activations' fp8 type must hold `weights` exactly.
+    """
+    activations = load_activations(a, w, block, k, TILE)
+    partial = product(activations, weights.to(activations.dtype), None, TILE)
+    token_scales = load_activation_scales(a, w, block, k)
+    return acc + partial * (per_row(token_scales, TILE) * per_column(factors, TILE))
 
 
 @triton.jit
@@ -166,13 +203,13 @@ def scale_outputs(
     if w.scales is not None and w.block_depth == 0:
         rows, present = weight_rows(w, block.column, TILE)
         acc *= per_column(load_scales(w, block.expert, rows, 0, present), TILE)
-        if a.scales is not None:
+        if a.per_token:
             acc *= per_row(tl.load(a.scales + block.sources, block.present, 0.0), TILE)
     if are_e4m3(w.scales):
         acc *= E4M3_SHORTFALL
     if w.global_scales is not None:
         rows, present = weight_rows(w, block.column, TILE)
         acc *= per_column(load_global_scales(w, block.expert, rows, present), TILE)
-    if a.scales is not None and w.data.dtype.element_ty.is_int():
+    if a.scales is not None and w.data.dtype.element_ty == tl.int8:
         acc *= 2.0  # The steps read e4m3fn as e4m3fnuz, which halves it.
     return acc

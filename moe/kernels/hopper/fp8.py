@@ -79,8 +79,8 @@ def _product(
 
 
 @gluon.jit
-def _add_scaled(acc: gl.tensor, partial: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    """Impure, or the compiler delays it past the next product and spills a second `partial`."""
+def add_scaled(acc: gl.tensor, partial: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    """If this were pure, the compiler would delay it past the next product, and then spill."""
     return gl.inline_asm_elementwise(
         "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, scale, acc], gl.float32, False, 1
     )
@@ -112,10 +112,10 @@ def multiply_scaled(
         a, b = ring.a.index(stage).slice(HALF * 64, 64), ring.b.index(stage)
         if WIDTH == 128:
             partial = _product(a, b.slice(0, 128), partial)
-            left = _add_scaled(left, partial, left_scale)
+            left = add_scaled(left, partial, left_scale)
             partial = _product(a, b.slice(128, 128), partial)
             release(ring, current, True)
-            right = _add_scaled(right, partial, right_scale)
+            right = add_scaled(right, partial, right_scale)
         else:
             partial = _product(a, b, partial)
             release(ring, current, True)

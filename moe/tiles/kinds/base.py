@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 BARRIER_BYTES = 1024
 _SECTOR_BYTES = 32
 _LEAST_FP8_DEPTH = 32  # of the matrix instruction
-_REGISTERS, _THREADS, _PROGRAMS = 65536, 2048, 32  # the most on one multiprocessor
+_REGISTERS, _THREADS, _PROGRAMS = 65536, 2048, 32  # the most on one SM
 
 
 class Tiling(NamedTuple):
@@ -34,7 +34,7 @@ class KernelKind(ABC):
     sorts = True  # It works on rows sorted by expert. Both GEMMs of a pass must agree.
     combines = False  # Its down kernel also sums each token's rows.
     matrix_units = True
-    warp_specialized = False  # Gluon programs stay on the multiprocessors, and draw from a queue.
+    warp_specialized = False  # Gluon programs stay on their SMs, and draw tiles from a queue.
     swapped = False  # Such a kernel has the weights on the register side, whatever its tile.
 
     def refusal(self, name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> str | None:
@@ -45,15 +45,28 @@ class KernelKind(ABC):
         if tile.tma and max(tile.block_m, tile.block_n, tile.block_k) > 256:
             return "a descriptor's block is at most 256 long"
         if name in FORWARD and multiplies_fp8(tile, shape):
-            depth = shape.scale_block(name)[1] or tile.block_k
             if not gpu.has_fp8 and gpu.arch != "cpu":
                 return f"{gpu.name} has no fp8 units"
-            if not _LEAST_FP8_DEPTH <= tile.block_k <= depth:
-                return f"an fp8 step must be at least 32 deep and lie under one scale, {depth} deep"
+            group = shape.scale_block(name)[1]
+            if not FORMATS[shape.format].activation_group(group):
+                return f"{shape.format} in groups of {group} takes 16-bit activations: set widen"
+            if reason := self.fp8_refusal(name, tile, shape):
+                return reason
         if (needed := self.shared_memory(name, tile, shape, gpu)) > gpu.shared_memory:
             return (
                 f"it needs {needed} bytes of shared memory, and {gpu.name} has {gpu.shared_memory}"
             )
+        return None
+
+    def fp8_refusal(self, name: str, tile: Tile, shape: Shape) -> str | None:
+        """Why the tile's step does not suit fp8 activations, whose scales apply once a step."""
+        format = FORMATS[shape.format]
+        group = format.activation_group(shape.scale_block(name)[1])
+        if format.bits == 4 and tile.block_k != group:
+            return f"BLOCK_SIZE_K={tile.block_k}: {format} needs {group}"
+        if tile.block_k < _LEAST_FP8_DEPTH or 0 < group < tile.block_k:
+            most = f"to {group}, so that a step lies under one scale" if group > 0 else "or more"
+            return f"BLOCK_SIZE_K={tile.block_k}: fp8 needs {_LEAST_FP8_DEPTH} {most}"
         return None
 
     @abstractmethod
@@ -65,7 +78,7 @@ class KernelKind(ABC):
         """How the GEMM is cut up, under even routing."""
 
     def resident(self, name: str, tile: Tile, shape: Shape, gpu: Gpu) -> int:
-        """How many programs share a multiprocessor."""
+        """How many programs share an SM."""
         threads = 32 * tile.num_warps
         registers = min(self.registers(name, tile, shape) / threads + 48, 255)
         return max(
@@ -79,12 +92,12 @@ class KernelKind(ABC):
         )
 
     def registers(self, name: str, tile: Tile, shape: Shape) -> float:
-        """That a program's data takes. A scaled format holds a partial sum beside the total."""
+        """The registers that a program's sums take. Scaled formats also hold a partial sum."""
         scaled = name in FORWARD and shape.scale_block(name)[1]
         return tile.block_m * tile.block_n * (2 if scaled else 1)
 
     def warps(self, tile: Tile) -> int:
-        """That share a step's arithmetic."""
+        """The number of warps that issue MMAs."""
         return tile.num_warps
 
     def segment_bytes(self, name: str, tile: Tile, shape: Shape) -> float:
@@ -98,6 +111,7 @@ class KernelKind(ABC):
         return rows * tile.block_n
 
     def threaded(self, tile: Tile, shape: Shape) -> bool:
+        """Whether threads, and not TMA, copy the operands to shared memory."""
         return not tile.tma and not self.warp_specialized
 
     def cost_class(self, tile: Tile, shape: Shape) -> str:

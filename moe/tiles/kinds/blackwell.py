@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from moe.tiles.tile import Tile
 
 # nvfp4 is absent: Triton takes its e4m3 scales only if the activations are 4-bit too.
-_DOT_SCALED_FORMATS, _DOT_SCALED_GROUP = ("mxfp4", "mxfp8"), 32
+_DOT_SCALED_FORMATS, _DOT_SCALED_GROUP = ("mxfp4", "mxfp4_a8", "mxfp8"), 32
 _LANES, _COLUMNS = 128, 512  # of tensor memory, in 32-bit cells
 _STAGING_BYTES = 32768  # the most that outputs take on their way from tensor memory
 
@@ -37,6 +37,7 @@ class Blackwell(Grouped):
             shape.format in _DOT_SCALED_FORMATS
             and shape.scale_block(name)[1] == _DOT_SCALED_GROUP <= tile.block_k
             and tile.swap
+            and not multiplies_fp8(tile, shape)
         ):
             return "dot_scaled needs swap, and mxfp4 or mxfp8 weights in whole groups of 32"
         return super().refusal(name, tile, shape, tokens, gpu)

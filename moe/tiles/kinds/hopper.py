@@ -22,6 +22,16 @@ if TYPE_CHECKING:
 STAGING_BYTES = 32768  # Two warp groups each stage 64 x 128 outputs on their way out.
 
 
+def hopper_layout_refusal(kernel: str, shape: Shape) -> str | None:
+    """Why TMA cannot cut these weights into the blocks that the Hopper kernels load."""
+    if not shape.standard_layout:
+        return f"the weights are strided, unaligned or interleaved, which {kernel} does not take"
+    for name, size, unit in (("H", shape.hidden_size, 64), ("I", shape.intermediate_size, 16)):
+        if size % unit:
+            return f"{name}={size}: the {kernel} kernel needs a multiple of {unit}"
+    return None
+
+
 class Hopper(KernelKind):
     name = "hopper"
     warp_specialized = True
@@ -32,10 +42,10 @@ class Hopper(KernelKind):
         gemm, fp8 = shape.gemm(name), name in FORWARD and shape.format == "fp8"
         if gpu.arch != "sm_90":
             return f"the hopper kernel runs on sm_90, not {gpu.arch}"
-        if not shape.standard_layout or shape.hidden_size % 64 or shape.intermediate_size % 16:
-            return "the hopper kernel needs contiguous weights, H in 64s and I in 16s"
+        if reason := hopper_layout_refusal(self.name, shape):
+            return reason
         if shape.format not in ("bf16", "fp16", "fp8") or tile.widen:
-            return "the hopper kernel takes bf16, fp16 and block fp8 weights"
+            return f"the hopper kernel takes bf16, fp16 and fp8 without widen, not {shape.format}"
         sizes = {(128, 128), (128, 256)} if fp8 else {(128, 128), (128, 256), (256, 128)}
         depths = (64, 128) if fp8 else (64,)
         if (tile.block_m, tile.block_n) not in sizes or tile.block_k not in depths:
@@ -47,7 +57,7 @@ class Hopper(KernelKind):
         if name in WEIGHT_GRADIENTS:
             return None
         if (gemm.gathers or name not in FORWARD) and gemm.depth % tile.block_k:
-            return f"block_k must divide the depth, {gemm.depth}"
+            return f"BLOCK_SIZE_K={tile.block_k} does not divide K={gemm.depth}"
         if fp8 and (
             shape.scale_block(name)[0] < tile.block_n // 2
             or gemm.columns // gemm.parts % (tile.block_n // 2)

@@ -6,23 +6,28 @@ import math
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
+from moe.formats.device.quads import SPAN
 from moe.formats.registry import FORMATS
-from moe.tiles.counts import expected_blocks, expected_blocks_over
+from moe.tiles.counts import expected_blocks, expected_blocks_over, multiplies_fp8
 from moe.tiles.gpu import Gpu
 from moe.tiles.kinds.base import BARRIER_BYTES, KernelKind, Tiling, columns_and_steps, stage_bytes
+from moe.tiles.kinds.hopper import hopper_layout_refusal
 from moe.tiles.shape import FORWARD, Shape
 
 if TYPE_CHECKING:
     from moe.tiles.tile import Tile
 
-_CONSUMER_ROWS = 128  # of the weights
-_PRODUCER_REGISTERS = (40, 56)  # the least of a thread, and if it gathers many rows
-_SPARE_REGISTERS = (72, 88)  # of a consumer's thread beside its sums: the least, and enough
+_SLAB = 64  # The weight rows of one `wgmma`.
+_CONSUMER_ROWS = 2 * _SLAB
+# A producer's thread needs the first number of registers, or the second if it gathers many rows.
+_PRODUCER_REGISTERS = (40, 56)
+# Beside its sums, a consumer's thread needs the first number, and can load ahead with the second.
+_SPARE_REGISTERS = (72, 88)
 _LEAST_GROUP = 8
 
 
 class Budget(NamedTuple):
-    programs: int  # that fit one multiprocessor
+    programs: int  # that fit one SM
     registers: int  # of each thread, at the launch
     consumer_registers: int
     producer_registers: int
@@ -51,18 +56,22 @@ def budget(name: str, tile: Tile, shape: Shape, gpu: Gpu) -> Budget:
         tile.kind.shared_memory(name, tile, shape, gpu),
     )
     producer = _PRODUCER_REGISTERS[shape.gemm(name).gathers and tile.block_m > 16]
-    wanted = consumers * (tile.block_m + _SPARE_REGISTERS[0]) + producer
+    sums = tile.block_m
+    if multiplies_fp8(tile, shape):  # One slab's partial sums are held beside the totals.
+        sums += tile.block_m // 2
+        producer = _PRODUCER_REGISTERS[0] if tile.block_m == 128 else producer
+    wanted = consumers * (sums + _SPARE_REGISTERS[0]) + producer
     each = -(-wanted // (consumers + 1) // 8) * 8
     room = gpu.shared_memory + 1024
     programs = max(min(512 // (each * (consumers + 1)), room // (needed + 1024)), 1)
     registers = min(512 // programs // (consumers + 1) // 8 * 8, 168 if consumers > 1 else 136)
     total = registers * (consumers + 1)
-    producer = min(max(total - consumers * (tile.block_m + _SPARE_REGISTERS[1]), producer), 72)
+    producer = min(max(total - consumers * (sums + _SPARE_REGISTERS[1]), producer), 72)
     consumer = (total - producer) // consumers // 8 * 8
     # With a buffer for each slab, a consumer need not wait for the first to leave.
     spare = room // programs - needed - 1024
     two = shape.gemm(name).parts == 1 and spare >= tile.block_m * tile.block_n
-    roomy = consumer - tile.block_m >= _SPARE_REGISTERS[1]
+    roomy = consumer - sums >= _SPARE_REGISTERS[1]
     return Budget(programs, registers, consumer, total - consumers * consumer, 1 + two, roomy)
 
 
@@ -75,14 +84,14 @@ class HopperSwap(KernelKind):
         format, gemm = FORMATS[shape.format], shape.gemm(name)
         if gpu.arch != "sm_90" or name not in FORWARD:
             return f"the {self.name} kernel runs the forward pass on sm_90"
-        if format.pairs is None and format.bits != 16:
-            return f"the {self.name} kernel takes 16-bit and weight-only formats, not {format}"
-        if not shape.standard_layout or shape.hidden_size % 64 or shape.intermediate_size % 16:
-            return f"the {self.name} kernel needs contiguous weights, H in 64s and I in 16s"
-        if gemm.depth % format.chunk or 0 < shape.scale_block(name)[1] < _LEAST_GROUP:
-            return (
-                f"the {self.name} kernel needs a depth in {format.chunk}s, and groups of 8 or more"
-            )
+        if format.pairs is None and format.bits != 16 and not multiplies_fp8(tile, shape):
+            return f"the {self.name} kernel cannot multiply {format} by 16-bit activations"
+        if reason := hopper_layout_refusal(self.name, shape):
+            return reason
+        if gemm.depth % format.chunk:
+            return f"K={gemm.depth}: the {self.name} kernel needs a multiple of {format.chunk}"
+        if 0 < (group := shape.scale_block(name)[1]) < _LEAST_GROUP:
+            return f"groups of {group}: the {self.name} kernel needs {_LEAST_GROUP} or more"
         if (
             not 8 <= tile.block_m <= 128
             or tile.block_n not in (128, 256)
@@ -95,10 +104,30 @@ class HopperSwap(KernelKind):
             return f"the {self.name} kernel gathers from fewer than 2^31 elements"
         return super().refusal(name, tile, shape, tokens, gpu)
 
+    def fp8_refusal(self, name: str, tile: Tile, shape: Shape) -> str | None:
+        format, gemm = FORMATS[shape.format], shape.gemm(name)
+        if format.fp8 is None or format.fp8.quads is None:
+            return f"the {self.name} kernel does not take {format}"
+        if tile.block_k < SPAN:
+            return (
+                f"BLOCK_SIZE_K={tile.block_k}: on fp8, the {self.name} kernel needs {SPAN} or more"
+            )
+        if tile.block_m == 128 and tile.block_n == _CONSUMER_ROWS:
+            return f"on fp8, the {self.name} kernel's blocks of 128 rows need BLOCK_SIZE_N=256"
+        if format.fp8.quads.by_lane:  # Each row has its scales, and the activations are padded.
+            return None
+        if min(block := shape.scale_block(name)) < _SLAB:
+            return f"blocks of {block}: the {self.name} kernel needs {_SLAB} x {_SLAB} or more"
+        if gemm.parts == 2 and shape.intermediate_size % _SLAB:
+            return f"I={shape.intermediate_size}: the {self.name} kernel needs a multiple of 64"
+        if gemm.gathers and gemm.depth % SPAN:
+            return f"H={gemm.depth}: on {format}, the {self.name} kernel needs a multiple of {SPAN}"
+        return None
+
     def shared_memory(self, name: str, tile: Tile, shape: Shape, gpu: Gpu) -> int:
         """With one staging buffer, and the widest scales that the format takes."""
-        scaling, group = FORMATS[shape.format].scaling, shape.scale_block(name)[1]
-        words = 0
+        format, group = FORMATS[shape.format], shape.scale_block(name)[1]
+        scaling, words = format.scaling, 0
         if scaling is not None and group:
             groups = -(-shape.gemm(name).depth // group)
             widest = max(dtype.itemsize for dtype in scaling.dtypes)
@@ -106,6 +135,9 @@ class HopperSwap(KernelKind):
         if scaling is not None and "zeros" in scaling.optional:
             words += max(words, 1)
         stage = stage_bytes(name, tile, shape) + 4 * words * tile.block_n
+        if multiplies_fp8(tile, shape):  # A stage has the tokens' scales, and room for whole bytes.
+            stage += 4 * tile.block_m * tile.block_k // (format.activation_group(group) or SPAN)
+            stage += tile.block_n * tile.block_k * (format.bits % 2) / 8
         return int(stage * tile.num_stages) + tile.block_m * tile.block_n + BARRIER_BYTES
 
     def tiling(self, name: str, tile: Tile, shape: Shape, tokens: int) -> Tiling:
@@ -125,9 +157,13 @@ class HopperSwap(KernelKind):
         return 4 * tile.block_n // _CONSUMER_ROWS
 
     def rescaled(self, name: str, tile: Tile, shape: Shape, rows: float) -> float:
-        """Here it is the scales themselves that take work, in each of a row's four threads."""
+        """On 16-bit activations it is the scales that take work, in each of a row's 4 threads."""
+        if multiplies_fp8(tile, shape):
+            group = FORMATS[shape.format].activation_group(shape.scale_block(name)[1])
+            return rows * tile.block_n * tile.block_k / group
         return 4 * tile.block_n * max(tile.block_k // (shape.scale_block(name)[1] or 1), 1)
 
     def cost_class(self, tile: Tile, shape: Shape) -> str:
         """Memory and latency bound the low tiles, and the matrix units the tall ones."""
-        return self.name if tile.block_m > 32 else "hopper_swap_low"
+        name = self.name + "_fp8" * multiplies_fp8(tile, shape)
+        return name if tile.block_m > 32 else f"{name}_low"

@@ -24,6 +24,7 @@ from tests.hf.checkpoint.written import (
 from tests.hf.ranks import load_as_rank
 from tests.hf.stored import SCHEMES, compressed
 from tests.hf.tiny import BLOCK
+from tests.support.cases import TOLERANCES
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -55,7 +56,7 @@ def test_a_loaded_layer_runs(scheme, tmp_path, device):
     plain.experts.set_weights(*(w.to(device, torch.bfloat16) for w in (gate_up, down)))
     x = torch.randn(3, HIDDEN, dtype=torch.bfloat16, device=device)
     with torch.no_grad():
-        assert relative_error(layer(x), plain(x)) < FORMATS[format].tolerance
+        assert relative_error(layer(x), plain(x)) < TOLERANCES[format]
 
 
 def test_gpt_oss_mxfp4_alternates_gate_and_up(tmp_path):

@@ -16,6 +16,7 @@ from moe.kernels.hopper.compat import barrier
 from moe.kernels.hopper.matmul import Outputs
 from moe.kernels.hopper.pipeline import Ring, mma_layout
 from moe.kernels.hopper.swapped.epilogue import row_factors, scaled, write
+from moe.kernels.hopper.swapped.fp8 import add_fp8_stage
 from moe.kernels.hopper.swapped.fragments import load_piece, widen_piece
 from moe.kernels.hopper.swapped.stages import (
     PIECE,
@@ -88,12 +89,43 @@ def _multiply_stage(
 ) -> tuple[gl.tuple, gl.tuple]:
     """Add the first DEPTH of step `k` of the tile that began at `step`."""
     RIGHT: gl.constexpr = _right_line(LEFT, w.parts, TILE.block_n)
-    CARRIES: gl.constexpr = _carries(storage.bits, TILE.block_m)
-    left, right = sums
     stage, group = pipeline.await_full(ring, step + k), k * TILE.block_k // storage.group
     if ACTIVATE is not None:  # Threads, and not TMA, wrote the gathered rows.
         fence_async_shared()
+    if ring.a.dtype.primitive_bitwidth == 8:
+        left, right = add_fp8_stage(
+            w, storage, ring, extras, stage, group, sums, LEFT, RIGHT, DEPTH, TILE
+        )
+    else:
+        left, right = _add_stage(
+            w, storage, ring, extras, stage, group, step, k, sums, LEFT, RIGHT, DEPTH, TILE
+        )
+    if not _carries(storage.bits, TILE.block_m):
+        barrier()  # One thread releases for all.
+        pipeline.release(ring, step + k, True)
+    return left, right
+
+
+@gluon.jit
+def _add_stage(
+    w: Matrix,
+    storage: Storage,
+    ring: Ring,
+    extras: Extras,
+    stage: gl.tensor,
+    group: gl.tensor,
+    step: gl.tensor,
+    k: gl.tensor,
+    sums: gl.tuple,
+    LEFT: gl.constexpr,
+    RIGHT: gl.constexpr,
+    DEPTH: gl.constexpr,
+    TILE: gl.constexpr,
+) -> tuple[gl.tuple, gl.tuple]:
+    """On 16-bit activations, each slab is dequantised while the other is multiplied."""
+    CARRIES: gl.constexpr = _carries(storage.bits, TILE.block_m)
     DTYPE: gl.constexpr = ring.a.dtype
+    left, right = sums
     of_left, of_right = (), ()
     if storage.early:
         of_left = load_piece(w, storage, ring, extras, stage, group, of_left, LEFT, 0, TILE)
@@ -117,8 +149,6 @@ def _multiply_stage(
         right = _add_product(weights, tokens, right)
     if not CARRIES:
         left, right = _finish(left, right)
-        barrier()  # One thread releases for all.
-        pipeline.release(ring, step + k, True)
     return left, right
 
 
@@ -141,6 +171,8 @@ def _compute(
     expert, first, end, column = job
     if TOKENS % 3 == 0:
         left = (_zeros(TOKENS // 3 * 2), _zeros(TOKENS // 3))
+    elif TOKENS == 128 and ring.a.dtype.primitive_bitwidth == 8:
+        left = (_zeros(64), _zeros(64))  # One half is scaled while the other is multiplied.
     else:
         left = (_zeros(TOKENS),)  # type: ignore[assignment]
     right = left

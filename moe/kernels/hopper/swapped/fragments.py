@@ -82,7 +82,7 @@ def _plane(
 
 
 @gluon.jit
-def _slab(
+def slab_of(
     buffers: gl.shared_memory_descriptor, stage: gl.tensor, LINE: gl.constexpr, TILE: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     return buffers.index(stage).reshape([TILE.block_n, buffers.shape[3]]).slice(LINE, SLAB)
@@ -107,11 +107,11 @@ def load_piece(
     where they are. The step starts at `group`, and `previous` is the slab's last piece.
     """
     WORD: gl.constexpr = AT * storage.bits // 32
-    slab = _slab(ring.b, stage, LINE, TILE)
+    slab = slab_of(ring.b, stage, LINE, TILE)
     if storage.widen is None:
         loaded: gl.tuple = (slab.slice(AT, PIECE, 1),)
     elif storage.by_lane:
-        rest = _slab(extras.rest, stage, LINE, TILE)
+        rest = slab_of(extras.rest, stage, LINE, TILE)
         loaded = (
             _plane(slab, rest, WORD),
             _plane(slab, rest, WORD + 4),

@@ -53,7 +53,7 @@ def multiply(
         swapped_kernel,
         (programs,),
         gpu,
-        *(a, w, _storage(w, format, tile, out.dtype, budget.roomy)),
+        *(a, w, _storage(a, w, format, tile, gathers, budget.roomy)),
         None if gathers else ragged(a.data, tile.block_m, tile.block_k),
         *(*_slabs(w, format, tile), schedule_of(context, tile, gathers), ragged(out, *piece)),
         *(half if half is None else ragged(half, *piece) for half in saved),
@@ -71,19 +71,27 @@ def multiply(
 
 
 def _slabs(w: Matrix, format: Format, tile: Tile) -> tuple[Any, Any]:
-    """Descriptors for a step's first power of two of words, and for the rest if there is any."""
+    """Descriptors for a step's first power of two of words, and for the rest if there is any.
+
+    Seven bits a weight would need three, so such a step also loads the start of the next one.
+    """
     parts = w.parts.value
-    if format.pairs is None:
+    if w.data.is_floating_point() and format.pairs is None:
         return by_part(w.data, parts, tile.block_n, tile.block_k), None
-    words, step = w.data.view(torch.int32), tile.block_k * format.bits // 32
+    words, step = w.data.view(torch.int32), tile.block_k * (format.bits + format.bits % 2) // 32
     first = 1 << step.bit_length() - 1
     rest = by_part(words, parts, tile.block_n, step - first) if step > first else None
     return by_part(words, parts, tile.block_n, first), rest
 
 
-def _storage(w: Matrix, format: Format, tile: Tile, dtype: torch.dtype, early: bool) -> Storage:
-    group, pairs = w.block_depth.value or _WHOLE_ROW, format.pairs or Pairs(None, 1.0)
-    widens = format.pairs is not None  # Only then does a piece of zeros cost much.
+def _storage(a: Rows, w: Matrix, format: Format, tile: Tile, gathers: bool, early: bool) -> Storage:
+    group, piece = w.block_depth.value or _WHOLE_ROW, PIECE.value
+    unpack, gain, by_lane = format.pairs or Pairs(None, 1.0)
+    if a.scales is not None:
+        assert format.fp8 is not None and format.fp8.quads is not None
+        unpack, by_lane, piece = format.fp8.quads.unpack, format.fp8.quads.by_lane, a.group.value
+    # A piece of zeros costs little unless the weights are quantised.
+    last_depth = cdiv(int(w.depth), piece) * piece % tile.block_k * (format.bits < 16)
 
     def table(tensor: Tensor | None) -> Table | None:
         if tensor is None:
@@ -95,7 +103,7 @@ def _storage(w: Matrix, format: Format, tile: Tile, dtype: torch.dtype, early: b
     scales = table(w.scales if w.block_depth.value else None)
     by_quad = (
         scales is not None
-        and dtype == torch.bfloat16
+        and a.data.dtype == torch.bfloat16
         and scales.capacity == 4
         and scales.taken >= 2
         and PIECE.value <= 4 * group <= min(tile.block_k, 2 * PIECE.value)
@@ -105,10 +113,12 @@ def _storage(w: Matrix, format: Format, tile: Tile, dtype: torch.dtype, early: b
         table(w.zeros),
         tl.constexpr(group),
         tl.constexpr(format.bits),
-        pairs.widen,
-        tl.constexpr(pairs.gain),
-        tl.constexpr(pairs.by_lane),
+        unpack,
+        tl.constexpr(gain),
+        tl.constexpr(by_lane),
         tl.constexpr(bool(by_quad)),
         tl.constexpr(early),
-        tl.constexpr(cdiv(int(w.depth), PIECE.value) * PIECE.value % tile.block_k * widens),
+        tl.constexpr(piece),
+        tl.constexpr(last_depth),
+        tl.constexpr(gathers or any(it is not None for it in (a.scales, scales, w.zeros))),
     )

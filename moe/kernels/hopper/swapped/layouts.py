@@ -29,6 +29,14 @@ def words_layout(words: int, by_lane: bool) -> gl.DistributedLinearLayout:
 
 
 @gluon.constexpr_function
+def runs_layout() -> gl.DistributedLinearLayout:
+    """For [SLAB, 16] words. Each lane of a quad holds four neighbours."""
+    lanes = [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]]
+    registers = [[0, 1], [0, 2], [8, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, 16])
+
+
+@gluon.constexpr_function
 def pairs_layout(groups: int, *dropped: int) -> gl.DistributedLinearLayout:
     """[row, group, 8 weights of the group, lane], without the `dropped` dimensions."""
     layout = _layout((groups, 8 // groups, 4), True)

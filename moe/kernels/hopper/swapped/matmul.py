@@ -42,6 +42,16 @@ def _allocate_table(table: Table, TILE: gl.constexpr) -> gl.shared_memory_descri
     return lines
 
 
+@gluon.jit
+def _allocate_token_scales(a: Rows, TILE: gl.constexpr) -> gl.shared_memory_descriptor:
+    if a.scales is None:
+        lines = pipeline.allocate_lines(gl.float32, 1, 1)
+    else:
+        COUNT: gl.constexpr = TILE.num_stages * TILE.block_k // a.group
+        lines = pipeline.allocate_lines(gl.float32, COUNT, TILE.block_m)
+    return lines
+
+
 @gluon.jit(do_not_specialize=["group_m", "run", "expected", "early", "sectors"])
 def swapped_kernel(
     a: Rows,
@@ -68,12 +78,12 @@ def swapped_kernel(
     OVERLAP: gl.constexpr,
 ) -> None:
     """HEIGHTS: 0, then the row counts that have code of their own."""
-    COPIES: gl.constexpr = (
-        a_descriptor is None or storage.scales is not None or storage.zeros is not None
-    )
+    COPIES: gl.constexpr = storage.copies
     if a_descriptor is None:
         SHAPE: gl.constexpr = [TILE.num_stages, TILE.block_m, TILE.block_k]
-        tokens = gl.allocate_shared_memory(out.dtype, SHAPE, gl.NVMMASharedLayout(128, 16, 2))
+        DTYPE: gl.constexpr = a.data.dtype.element_ty
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth, 2)
+        tokens = gl.allocate_shared_memory(DTYPE, SHAPE, LAYOUT)
     else:
         tokens = pipeline.allocate_blocks(a_descriptor, TILE.num_stages)
     ring = pipeline.make_ring(
@@ -83,6 +93,7 @@ def swapped_kernel(
         _allocate_slabs(rest_descriptor, TILE),
         _allocate_table(storage.scales, TILE),
         _allocate_table(storage.zeros, TILE),
+        _allocate_token_scales(a, TILE),
     )
     staging = pipeline.allocate_blocks(out, BUFFERS)
     if gl.program_id(0) < early:

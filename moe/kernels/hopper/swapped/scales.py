@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from moe.formats.device import pairs as paired
 from moe.formats.device.operands import Matrix, scale_value
 from moe.formats.device.pairs import bits_of, multiply, pair_of, pick_bytes
-from moe.kernels.hopper.swapped.layouts import pairs_layout, quad_layout
+from moe.kernels.hopper.swapped.layouts import pairs_layout, quad_layout, words_layout
 from moe.kernels.hopper.swapped.stages import SLAB, Table
 
 LIFT = gl.constexpr(paired.LIFT)
@@ -28,7 +28,51 @@ def table_words(
     The step starts at `group`, and the slab at LINE.
     """
     LAYOUT: gl.constexpr = pairs_layout(GROUPS, 3, 2)
-    places = FIRST + gl.arange(0, GROUPS, pairs_layout(GROUPS, 3, 2, 0))[None, :]
+    words = _words(table, buffers, stage, w, group, FIRST, GROUPS, LINE, LAYOUT)
+    return words[:, :, None][:, :, :, None]
+
+
+@gluon.jit
+def table_numbers(
+    table: Table,
+    buffers: gl.shared_memory_descriptor,
+    stage: gl.tensor,
+    w: Matrix,
+    group: gl.tensor,
+    FIRST: gl.constexpr,
+    GROUPS: gl.constexpr,
+    LINE: gl.constexpr,
+) -> gl.tensor:
+    """The numbers themselves: [SLAB] for one group, or [SLAB, 4] with a group for each lane.
+
+    Bytes stay integers, and floats become fp32.
+    """
+    LAYOUT: gl.constexpr = words_layout(4, True)
+    words = _words(table, buffers, stage, w, group, FIRST, GROUPS, LINE, LAYOUT)
+    places = (FIRST + gl.arange(0, GROUPS, gl.SliceLayout(0, LAYOUT))[None, :]) % table.taken
+    if table.capacity == 4:
+        numbers = pick_bytes(words, 0, 0x4440 + places)
+    else:
+        numbers = _in_fp32(words, places, table.stored)
+    if GROUPS == 1:
+        ROWS: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+        numbers = gl.convert_layout(numbers.reshape([SLAB]), ROWS, assert_trivial=True)
+    return numbers
+
+
+@gluon.jit
+def _words(
+    table: Table,
+    buffers: gl.shared_memory_descriptor,
+    stage: gl.tensor,
+    w: Matrix,
+    group: gl.tensor,
+    FIRST: gl.constexpr,
+    GROUPS: gl.constexpr,
+    LINE: gl.constexpr,
+    LAYOUT: gl.constexpr,
+) -> gl.tensor:
+    places = FIRST + gl.arange(0, GROUPS, gl.SliceLayout(0, LAYOUT))[None, :]
     words = gl.zeros([SLAB, GROUPS], gl.int32, LAYOUT)
     for copy in gl.static_range(FIRST // table.taken, (FIRST + GROUPS - 1) // table.taken + 1):
         word = buffers.index(stage).slice(LINE, SLAB).slice(copy, 1, 1).load(LAYOUT)
@@ -37,7 +81,7 @@ def table_words(
             start = rows * w.groups + group + copy * table.taken
             word >>= (start & (table.capacity - 1)) * (32 // table.capacity)
         words = gl.where(places // table.taken == copy, word, words)
-    return words[:, :, None][:, :, :, None]
+    return words
 
 
 @gluon.jit

@@ -40,12 +40,14 @@ class Storage(NamedTuple):
     zeros: Any
     group: Any  # the depth under one of those
     bits: Any
-    widen: Any  # the fields of the format's `Pairs`; None if it is plain
-    gain: Any
+    widen: Any  # `Pairs.widen`, or `Quads.unpack` on fp8; None if `wgmma` reads them as stored
+    gain: Any  # This and the following field also come from the format's `Pairs` or `Quads`.
     by_lane: Any
     by_quad: Any  # The lanes of a quad share the work of converting scales.
     early: Any  # Each piece is loaded before the other slab's product starts, to hide the wait.
+    piece: Any  # the K that is unpacked at a time: PIECE, or the fp8 activations' group
     last_depth: Any  # of a last step that is short by whole pieces; else 0
+    copies: Any  # The producer's threads copy something themselves, beside TMA.
 
 
 class Extras(NamedTuple):
@@ -54,6 +56,7 @@ class Extras(NamedTuple):
     rest: Any  # of the rows' words
     scales: Any
     zeros: Any
+    token_scales: Any  # of fp8 activations, one line for each piece
 
 
 @gluon.jit
@@ -84,17 +87,39 @@ def _copy_table(
     lines = gl.arange(0, TILE.block_n, gl.SliceLayout(1, LAYOUT))[:, None]
     places = gl.arange(0, table.copies, gl.SliceLayout(0, LAYOUT))[None, :] * table.taken
     rows = weight_row(w, column, lines, TILE)
-    words = table.words + expert.to(gl.int64) * (w.parts * w.columns * w.groups // table.capacity)
+    count = w.parts * w.columns
+    if w.block_rows > 1:  # Each line gets a copy of its block's scale.
+        rows //= w.block_rows
+        count = (count + w.block_rows - 1) // w.block_rows
+    words = table.words + expert.to(gl.int64) * (count * w.groups // table.capacity)
     if table.copies * table.taken % table.capacity == 0:  # Only a scalar changes with the step.
         words += group // table.capacity
         words += (rows * w.groups + places).to(gl.uint32) // table.capacity
     else:
         words += (rows * w.groups + places + group).to(gl.uint32) // table.capacity
-    mask = rows < w.parts * w.columns
+    mask = rows < count
     if not w.even_depth:
         mask = gl.max_constancy(mask & (places < w.groups - group), [1, table.together])
     words = gl.multiple_of(words, [4, 4 * table.together])
     copy_async(buffer, gl.max_contiguous(words, [1, table.together]), mask)
+
+
+@gluon.jit
+def _copy_token_scales(
+    a: Rows,
+    w: Matrix,
+    lines: gl.shared_memory_descriptor,
+    stage: gl.tensor,
+    sources: gl.tensor,
+    k: gl.tensor,
+    TILE: gl.constexpr,
+) -> None:
+    PIECES: gl.constexpr = TILE.block_k // a.group
+    groups = (w.depth + a.group - 1) // a.group
+    for piece in gl.static_range(PIECES):
+        group = k * PIECES + piece
+        mask = (sources >= 0) & (group < groups)
+        copy_async(lines.index(stage * PIECES + piece), a.scales + (sources * groups + group), mask)
 
 
 @gluon.jit
@@ -113,13 +138,13 @@ def produce(
     TILE: gl.constexpr,
 ) -> None:
     """Each draw from the queue is a `run` of tiles on the same rows, since a draw takes long."""
-    GATHER: gl.constexpr = pipeline.gather_layout(128, 16)
-    COPIES: gl.constexpr = (
-        a_descriptor is None or storage.scales is not None or storage.zeros is not None
-    )
+    A_BITS: gl.constexpr = ring.a.dtype.primitive_bitwidth
+    GATHER: gl.constexpr = pipeline.gather_layout(128, A_BITS)
+    LINE: gl.constexpr = 128 * 8 // A_BITS  # The activations that are gathered together.
+    COPIES: gl.constexpr = storage.copies
     WIDTH: gl.constexpr = TILE.block_n // w.parts
-    BITS: gl.constexpr = TILE.block_n * storage.bits + (
-        0 if a_descriptor is None else TILE.block_m * 16
+    BITS: gl.constexpr = TILE.block_n * (storage.bits + storage.bits % 2) + (
+        0 if a_descriptor is None else TILE.block_m * A_BITS
     )
     STEP: gl.constexpr = TILE.block_k * storage.bits // w_descriptor.dtype.primitive_bitwidth
     row_blocks, runs = gl.load(schedule.blocks), gl.cdiv((w.columns + WIDTH - 1) // WIDTH, run)
@@ -130,14 +155,18 @@ def produce(
         expert, first, end = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
         if a_descriptor is None:
             lanes = gl.arange(0, TILE.block_m, gl.SliceLayout(1, GATHER))
-            starts = (row_sources(schedule, first, end, lanes) * w.depth)[:, None]
+            stride = w.depth if a.scales is None else (w.depth + LINE - 1) // LINE * LINE
+            starts = (row_sources(schedule, first, end, lanes) * stride)[:, None]
             depths = gl.arange(0, TILE.block_k, gl.SliceLayout(0, GATHER))[None, :]
-            offsets, pieces = starts + depths % PIECE, depths // PIECE * PIECE
-            # Or LLVM takes the sum apart, and works it out again for every copy.
+            offsets, pieces = starts + depths % LINE, depths // LINE * LINE
+            # Without this, LLVM takes the sum apart and works it out again for every copy.
             offsets = gl.inline_asm_elementwise(
                 "mov.b32 $0, $1;", "=r,r", [offsets], gl.int32, True, 1
             )
-            offsets = gl.max_contiguous(gl.multiple_of(offsets, [1, 8]), [1, 8])
+            offsets = gl.max_contiguous(gl.multiple_of(offsets, [1, LINE // 8]), [1, LINE // 8])
+        if a.scales is not None:
+            scale_lanes = gl.arange(0, TILE.block_m, pipeline.line_layout(4))
+            sources = row_sources(schedule, first, end, scale_lanes)
         start *= run * WIDTH
         for column in range(start, gl.minimum(start + run * WIDTH, w.columns), WIDTH):
             pipeline.post_job(ring, step, (expert, first, end, column))
@@ -166,6 +195,8 @@ def produce(
                 if storage.zeros is not None:
                     zeros = extras.zeros.index(stage)
                     _copy_table(storage.zeros, zeros, w, expert, column, group, TILE)
+                if a.scales is not None:
+                    _copy_token_scales(a, w, extras.token_scales, stage, sources, k, TILE)
                 if COPIES:
                     async_copy.mbarrier_arrive(arrived, increment_count=False)
                 step += 1
