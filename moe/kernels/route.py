@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.inputs import Rule
+from moe.kernels.logits import Partials, add_partials, partial_logits
 from moe.kernels.overlap import await_inputs
 from moe.runtime.launch import launch, power_of_two
 from moe.tiles.gpu import Gpu
@@ -74,14 +75,23 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scores(logits, rule: _Constants) -> tuple[tl.tensor, ...]:
-    """This program's token, by lane: the experts, which exist, their logits and their scores."""
+def _scores(logits, partials: Partials, rule: _Constants) -> tuple[tl.tensor, ...]:
+    """This program's token, by lane: the experts, which exist, their logits and their scores.
+
+    The logits are read, unless there are `partials` to add up: then they are written.
+    """
+    E: tl.constexpr = rule.groups * rule.members
     lanes = tl.arange(0, rule.padded_groups * rule.padded_members)
     group, member = lanes // rule.padded_members, lanes % rule.padded_members
     experts = group * rule.members + member
     allowed = (group < rule.groups) & (member < rule.members)
-    row = logits + tl.program_id(0).to(tl.int64) * (rule.groups * rule.members)
-    values = tl.load(row + experts, allowed, float("-inf")).to(tl.float32)
+    row = logits + tl.program_id(0).to(tl.int64) * E
+    if partials is None:
+        values = tl.load(row + experts, allowed, 0.0)
+    else:
+        values = add_partials(partials, experts, allowed, E, logits.dtype.element_ty)
+        tl.store(row + experts, values, allowed)
+    values = tl.where(allowed, values.to(tl.float32), float("-inf"))
     if rule.scoring == "softmax":
         scores = tl.exp(values - tl.max(values, 0))
         scores /= tl.sum(scores, 0)
@@ -121,9 +131,13 @@ def _by_lane(
 
 
 @triton.jit
-def _route_kernel(logits, bias, ids, weights, rule: _Constants, OVERLAP: tl.constexpr) -> None:
+def _route_kernel(
+    logits, partials: Partials, bias, padding, ids, weights, rule: _Constants, OVERLAP: tl.constexpr
+) -> None:
     await_inputs(OVERLAP)
-    experts, allowed, merits, scores = _scores(logits, rule)
+    if padding is not None:
+        padded = tl.load(padding + tl.program_id(0))
+    experts, allowed, merits, scores = _scores(logits, partials, rule)
     if bias is not None:  # Otherwise the logits choose: their scores can round to a tie.
         merits = scores + tl.load(bias + experts, allowed, 0.0).to(tl.float32)
     if rule.top_groups < rule.groups:
@@ -134,14 +148,17 @@ def _route_kernel(logits, bias, ids, weights, rule: _Constants, OVERLAP: tl.cons
         allowed &= kept.reshape(allowed.shape)
     places = _places(_keys(merits, allowed), rule.top_k)
     pairs = tl.program_id(0).to(tl.int64) * rule.top_k + places
+    by_lane = _weights(scores, (places >= 0).to(tl.float32), rule)
+    if padding is not None:
+        experts, by_lane = tl.where(padded, -1, experts), tl.where(padded, 0.0, by_lane)
     tl.store(ids + pairs, experts, places >= 0)
-    tl.store(weights + pairs, _weights(scores, (places >= 0).to(tl.float32), rule), places >= 0)
+    tl.store(weights + pairs, by_lane, places >= 0)
 
 
 @triton.jit
 def _weigh_kernel(logits, ids, weights, rule: _Constants, OVERLAP: tl.constexpr) -> None:
     await_inputs(OVERLAP)
-    experts, allowed, _logits, scores = _scores(logits, rule)
+    experts, allowed, _logits, scores = _scores(logits, None, rule)
     picks, _sums = _by_lane(ids, None, experts, allowed, rule)
     by_lane = _weights(scores, picks, rule)
     for slot in range(rule.top_k):
@@ -155,7 +172,7 @@ def _gradient_kernel(
     logits, ids, grad_weights, out, rule: _Constants, OVERLAP: tl.constexpr
 ) -> None:
     await_inputs(OVERLAP)
-    experts, allowed, values, scores = _scores(logits, rule)
+    experts, allowed, values, scores = _scores(logits, None, rule)
     picks, grad = _by_lane(ids, grad_weights, experts, allowed, rule)
     by_logarithm = tl.where(picks > 0, grad * scores * rule.scale, 0.0)  # of the score
     if rule.renormalize:
@@ -180,8 +197,30 @@ def empty_routing(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
 def route(logits: Tensor, bias: Tensor | None, rule: Rule, gpu: Gpu) -> tuple[Tensor, Tensor]:
     """Contiguous [T, E] -> ids and weights [T, k], best first, for T > 0."""
     ids, weights = empty_routing(logits, rule.top_k)
-    _launch(_route_kernel, rule, gpu, logits, bias, ids, weights)
+    _launch(_route_kernel, rule, gpu, logits, None, bias, None, ids, weights)
     return ids, weights
+
+
+def route_tokens(
+    x: Tensor,
+    padding: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    selection_bias: Tensor | None,
+    dtype: torch.dtype,
+    softcap: float,
+    rule: Rule,
+    gpu: Gpu,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Contiguous [T, H] -> ids and weights [T, k], and logits [T, E] of `dtype`, in two launches.
+
+    A token where `padding` [T, 1] is True gets ids of -1 and weights of 0.
+    """
+    partials = partial_logits(x, weight, bias, softcap, gpu)
+    logits = x.new_empty(len(x), len(weight), dtype=dtype)
+    ids, weights = empty_routing(logits, rule.top_k)
+    _launch(_route_kernel, rule, gpu, logits, partials, selection_bias, padding, ids, weights)
+    return ids, weights, logits
 
 
 def weigh(logits: Tensor, ids: Tensor, rule: Rule, gpu: Gpu) -> Tensor:
@@ -198,7 +237,7 @@ def route_gradient(grad: Tensor, logits: Tensor, ids: Tensor, rule: Rule, gpu: G
     return out
 
 
-def _launch(kernel: Any, rule: Rule, gpu: Gpu, logits: Tensor, *args: Tensor | None) -> None:
+def _launch(kernel: Any, rule: Rule, gpu: Gpu, logits: Tensor, *args: Any) -> None:
     """One program a token."""
     tokens, members = len(logits), logits.shape[1] // rule.num_groups
     padded = power_of_two(rule.num_groups), power_of_two(members)

@@ -1,6 +1,7 @@
 """The router: its parameters, and what training needs to know of its choices."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +19,9 @@ from moe.formats.registry import PLAIN
 from moe.inputs import Rule
 from moe.nn.dense import autocast_dtype, linear
 from moe.nn.expert_load import add_load, count_picks
-from moe.ops.linear import invariant_linear, wide_logits
-from moe.ops.route import route
+from moe.ops.derivatives import needs_gradient, needs_reference
+from moe.ops.linear import invariant_linear
+from moe.ops.route import Gate, route, route_tokens
 from moe.reference import EPSILON, SCORINGS, score
 from moe.torch_compat import is_sharded_alone
 
@@ -97,13 +99,21 @@ class Router(SplitModule):
         self, x: Tensor, ids: Tensor | None = None, mask: Tensor | None = None
     ) -> RouterOutput:
         """`ids` [T, k] replace the picks. Rows where `mask` [T] is False add to no load."""
-        logits, shifts = self._logits(x), self.selection_bias
+        (x, gate), shifts, rule = self._operands(x), self.selection_bias, self.rule
         if ids is not None:
             ids = ids.long()
-            ids = ids.where((ids >= 0) & (ids < logits.shape[1]), -1).int()
+            ids = ids.where((ids >= 0) & (ids < gate.weight.shape[0]), -1).int()
         if shifts is not None:
             check_uncast("selection_bias", shifts, torch.float32)
-        ids, weights = route(logits, shifts, self.rule, ids)
+        # `route_tokens` has no gradient, and the order of its sums depends on the token count.
+        if self.batch_invariant or needs_gradient(x, gate.weight, gate.bias) or needs_reference():
+            logits = self._logits(x, gate)
+            ids, weights = route(logits, shifts, rule, ids)
+        elif ids is None:
+            ids, weights, logits = route_tokens(x, gate, shifts, rule)
+        else:  # The same logits as above, so that a replay of its own picks changes nothing.
+            logits = route_tokens(x, gate, shifts, rule)[2]
+            ids, weights = route(logits, shifts, rule, ids)
         if shifts is not None and self.training and torch.is_grad_enabled():
             add_load(self._load_on(ids.device), ids, mask)
         return RouterOutput(ids, weights, logits)
@@ -113,6 +123,7 @@ class Router(SplitModule):
         with torch.inference_mode(False), torch.no_grad():
             routed = self(x)
             self(x, routed.ids)
+            route(routed.logits, self.selection_bias, self.rule)  # for many tokens
             if training:
                 with torch.enable_grad():
                     logits = routed.logits.clone().requires_grad_()
@@ -162,22 +173,26 @@ class Router(SplitModule):
         wide = new.dtype == whole.dtype == self.logits_dtype == torch.float32 != self.layer_dtype
         return wide and not is_sharded_alone(self)  # Sharded by itself, it may stay fp32.
 
-    def _logits(self, x: Tensor) -> Tensor:
-        share, dtype = self.split.token_group.share, self.logits_dtype
+    def _operands(self, x: Tensor) -> tuple[Tensor, Gate]:
+        """The tokens and the parameters, cast as autocast and `logits_dtype` ask."""
+        share, wide = self.split.token_group.share, self.logits_dtype == torch.float32
         weight, bias = share(self.weight), share(self.bias)
         self._check_input(x, weight)
         if (remainder := self.weight_remainder) is not None:
             weight = weight + remainder.to(weight.device)
-        if dtype is None:
-            logits = linear(x, weight, bias, self.batch_invariant)
-        elif dtype != torch.float32:
-            logits = linear(x.to(dtype), weight.to(dtype), None, self.batch_invariant)
-        else:
-            pair = (x, weight) if x.dtype == weight.dtype else (x.float(), weight.float())
-            logits = invariant_linear(*pair, dtype) if self.batch_invariant else wide_logits(*pair)
-        if dtype is not None and bias is not None:
-            logits = logits + bias.to(dtype)
-        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+        if not wide and (dtype := autocast_dtype(x) or self.logits_dtype) is not None:
+            x, weight, bias = (
+                x.to(dtype),
+                weight.to(dtype),
+                None if bias is None else bias.to(dtype),
+            )
+        return x, Gate(weight, bias, wide, self.softcap or 0.0)
+
+    def _logits(self, x: Tensor, gate: Gate) -> Tensor:
+        if not self.batch_invariant:
+            return gate.logits(x)
+        wide_linear = partial(invariant_linear, dtype=torch.float32)
+        return gate.logits(x, partial(linear, batch_invariant=True), wide_linear)
 
     def _check_input(self, x: Tensor, weight: Tensor) -> None:
         """Here and not in the layer: offloading hooks fetch the weight only for this call."""

@@ -1,18 +1,64 @@
 """The router's maths as torch.library operators."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe.inputs import Rule
 from moe.kernels import route as kernel
+from moe.kernels.logits import FEW_TOKENS
+from moe.ops import flops
 from moe.ops.derivatives import gradient_needs_reference, needs_reference
 from moe.ops.dispatch import run_by_token
 from moe.ops.library import define, define_pair, dense, runs_kernels
+from moe.ops.linear import wide_logits
 from moe.reference import plain_route, pull_back
 
 _RULE = "int top_k, str scoring, bool renormalize, float scale, int num_groups, int top_groups"
+
+
+class Gate(NamedTuple):
+    """How tokens become logits. Unless it is `wide`, its tensors have the tokens' dtype."""
+
+    weight: Tensor  # [E, H]
+    bias: Tensor | None = None  # [E]
+    wide: bool = False  # The logits are fp32, and nothing is rounded on the way.
+    softcap: float = 0.0  # If not 0, the logits become this times tanh(logits / this).
+
+    def logits(
+        self,
+        x: Tensor,
+        linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = F.linear,
+        wide_linear: Callable[[Tensor, Tensor], Tensor] = wide_logits,
+    ) -> Tensor:
+        """[T, H] -> [T, E], with a gradient."""
+        weight, bias, wide, softcap = self
+        if not wide:
+            logits = linear(x, weight, bias)
+        else:
+            pair = (x, weight) if x.dtype == weight.dtype else (x.float(), weight.float())
+            logits = wide_linear(*pair) if bias is None else wide_linear(*pair) + bias.float()
+        return (logits / softcap).tanh() * softcap if softcap else logits
+
+
+def route_tokens(
+    x: Tensor,
+    gate: Gate,
+    selection_bias: Tensor | None,
+    rule: Rule,
+    padding: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """[T, H] -> `route`'s ids and weights, and the logits, without a gradient.
+
+    Up to FEW_TOKENS it takes two short launches. A token where the bool `padding` [T] is True gets
+    ids of -1 and weights of 0.
+    """
+    if selection_bias is not None and selection_bias.requires_grad:
+        selection_bias = selection_bias.detach()
+    return _call_route_tokens(x, *gate, selection_bias, padding, *rule)
 
 
 def route(
@@ -38,6 +84,36 @@ def _route(logits: Tensor, bias: Tensor | None, *fields: Any) -> tuple[Tensor, T
         return _plain_by_token(logits, bias, Rule(*fields), None)
     bias = None if bias is None else dense(bias)
     return run_by_token(kernel.route, (logits,), (bias, Rule(*fields)))
+
+
+def _route_tokens(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    wide: bool,
+    softcap: float,
+    selection_bias: Tensor | None,
+    padding: Tensor | None,
+    *fields: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if 0 < x.shape[0] <= FEW_TOKENS and runs_kernels(x):
+        tensors = (None if it is None else dense(it) for it in (weight, bias, selection_bias))
+        fixed = *tensors, torch.float32 if wide else x.dtype, softcap, Rule(*fields)
+        by_token = x, None if padding is None else padding[:, None]
+        return run_by_token(kernel.route_tokens, by_token, fixed)
+    logits = Gate(weight, bias, wide, softcap).logits(x)
+    ids, weights = _route(logits, selection_bias, *fields)
+    if padding is not None:
+        ids.masked_fill_(padding[:, None], -1)
+        weights.masked_fill_(padding[:, None], 0)
+    return ids, weights, logits
+
+
+def _empty_routed_tokens(
+    x: Tensor, weight: Tensor, bias: Tensor | None, wide: bool, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    logits = x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32 if wide else x.dtype)
+    return *_empty_routing(logits, None, *rest[-len(Rule._fields) :]), logits
 
 
 def _weigh(logits: Tensor, ids: Tensor, *fields: Any) -> Tensor:
@@ -100,6 +176,13 @@ _call_route = define_pair(
     _route,
     _empty_routing,
     _GRADIENT,
+)
+_call_route_tokens = define(
+    "route_tokens(Tensor x, Tensor weight, Tensor? bias, bool wide, float softcap, "
+    f"Tensor? selection_bias, Tensor? padding, {_RULE}) -> (Tensor, Tensor, Tensor)",
+    _route_tokens,
+    _empty_routed_tokens,
+    flops.of_linear,
 )
 _call_weigh = define_pair(
     f"weigh(Tensor logits, Tensor ids, {_RULE}) -> Tensor", _weigh, _empty_weights, _GRADIENT

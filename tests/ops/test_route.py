@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from moe.inputs import Rule
+from moe.kernels.logits import FEW_TOKENS
 from moe.ops.linear import wide_logits
-from moe.ops.route import route
+from moe.ops.route import Gate, route, route_tokens
 from moe.reference import SCORINGS, plain_route, relative_error
 from tests.support.oracle import pick
 
@@ -96,6 +97,63 @@ def test_wide_logits_are_not_rounded(tokens, device):
     assert relative_error(logits, x.double() @ weight.double().T) < 1e-5
 
 
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+GATES = {  # T, H, E, the dtypes of the tokens and of the weight, and the gate's other fields
+    "qwen3": (1, 2048, 32, BF16, BF16, {}),
+    "ragged": (17, 300, 24, FP16, FP16, {"bias": True}),
+    "wide": (3, 520, 40, BF16, BF16, {"wide": True, "bias": True}),
+    "fp32_weight": (2, 256, 40, BF16, FP32, {"wide": True}),
+    "fp32": (2, 7, 16, FP32, FP32, {"softcap": 30.0}),
+    "softcap": (4, 64, 16, BF16, BF16, {"softcap": 1.5}),
+}
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_few_tokens_are_routed_as_many_are(name, device):
+    tokens, width, experts, dtype, weight_dtype, fields = GATES[name]
+    x = torch.randn(width, tokens, device=device).to(dtype).T
+    weight = (torch.randn(experts, width, device=device) / width**0.5).to(weight_dtype)
+    bias = torch.randn(experts, device=device).to(weight_dtype) if fields.get("bias") else None
+    gate = Gate(weight, **fields | {"bias": bias})
+    shifts = torch.randn(experts, device=device) if gate.wide else None
+    rule = DEEPSEEK if gate.wide else Rule(4, SCORINGS[tokens % 3], tokens < 4)
+    ids, weights, logits = route_tokens(x, gate, shifts, rule)
+    exact = x.double() @ weight.double().T + (0 if bias is None else bias.double())
+    exact = (exact / gate.softcap).tanh() * gate.softcap if gate.softcap else exact
+    assert logits.dtype == (FP32 if gate.wide else dtype)
+    assert relative_error(logits, exact) < max(torch.finfo(logits.dtype).eps, 2e-6)
+    if logits.dtype != FP32:  # Nearly all round as PyTorch's do.
+        assert (logits == gate.logits(x)).float().mean() > 0.9
+    expected_ids, expected_weights = plain_route(logits, shifts, rule)
+    assert torch.equal(ids, expected_ids)
+    assert relative_error(weights, expected_weights) < 1e-5
+
+
+@pytest.mark.parametrize("tokens", [0, 5, FEW_TOKENS + 1])
+def test_padded_tokens_reach_no_expert_and_spoil_no_other(tokens, device, request):
+    if tokens > FEW_TOKENS:
+        request.getfixturevalue("plain")
+    x, gate = torch.randn(tokens, 40, device=device), Gate(torch.randn(6, 40, device=device))
+    padding = torch.arange(tokens, device=device) % 2 == 1
+    expected_ids, expected_weights, _ = route_tokens(x, gate, None, Rule(2))
+    x[padding] = torch.nan
+    ids, weights, _ = route_tokens(x, gate, None, Rule(2), padding)
+    assert torch.equal(ids, expected_ids.masked_fill(padding[:, None], -1))
+    assert torch.equal(weights, expected_weights.masked_fill(padding[:, None], 0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "experts"), [(2048, 128), (7168, 384), (2880, 32)])
+def test_a_few_tokens_picks_repeat_and_ignore_the_batch(width, experts):
+    x, weight = (torch.randn(n, width, device="cuda").bfloat16() for n in (FEW_TOKENS, experts))
+    gate = Gate(weight / width**0.5)
+    whole = route_tokens(x, gate, None, Rule(8))
+    assert (whole[0] == route(gate.logits(x), None, Rule(8))[0]).float().mean() > 0.9
+    for tokens in (1, 7, 8, 17, 100):
+        for found, expected in zip(route_tokens(x[:tokens], gate, None, Rule(8)), whole, strict=True):
+            assert torch.equal(found, expected[:tokens])
+
+
 def test_the_operators_pass_torchs_checks(device, plain):
     logits = torch.randn(3, 256, device=device, requires_grad=True)
     # The remaining check cannot take an operator whose first output is an integer.
@@ -103,6 +161,10 @@ def test_the_operators_pass_torchs_checks(device, plain):
     results = torch.library.opcheck(
         torch.ops.moe.route_saving, (logits, None, *DEEPSEEK), test_utils=checks
     )
+    assert set(results.values()) == {"SUCCESS"}
+    x, weight = logits.detach().bfloat16(), torch.randn(16, 256, device=device)
+    arguments = x, *Gate(weight, wide=True), None, None, *DEEPSEEK
+    results = torch.library.opcheck(torch.ops.moe.route_tokens, arguments, test_utils=checks)
     assert set(results.values()) == {"SUCCESS"}
     results = torch.library.opcheck(torch.ops.moe.wide_logits_saving, (logits, logits.detach()))
     assert set(results.values()) == {"SUCCESS"}

@@ -1,0 +1,115 @@
+"""The router's GEMM for a few tokens, split along H so that every SM reads some of the weight.
+
+Each program leaves fp32 partial sums. The kernel that picks the experts adds them in order, so the
+split costs no launch and the result repeats bit for bit.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe.kernels.overlap import await_inputs
+from moe.runtime.launch import cdiv, launch, power_of_two
+from moe.tiles.gpu import Gpu
+
+FEW_TOKENS = 128  # With more, cuBLAS has enough tiles to fill the GPU.
+_BLOCK = 16  # experts, and tokens, in a program
+_SPLITS = 8
+_LEAST_BLOCK_K, _MOST_BLOCK_BYTES = 128, 1024
+
+
+class Partials(NamedTuple):
+    """The terms of the logits, as kernel arguments."""
+
+    sums: Any  # fp32 [T, splits * E]
+    splits: Any  # a constant
+    bias: Any  # [E], or None
+    softcap: Any  # a constant; 0 for none
+
+
+@triton.jit
+def _prefetch(addresses) -> None:
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1];", "=r,l", [addresses.to(tl.int64)], tl.int32, False, 1
+    )
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _partials_kernel(
+    x,
+    weight,
+    sums,
+    tokens: int,
+    E: tl.constexpr,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    experts = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    start = tl.program_id(1) * BLOCK_K
+    if OVERLAP:  # The previous kernel may be writing the weight, so a hint is all that is safe.
+        STEP: tl.constexpr = 256 // weight.dtype.element_ty.primitive_bitwidth  # a sector
+        sectors = tl.minimum(start + STEP * tl.arange(0, BLOCK_K // STEP), H - 1)
+        _prefetch(weight + tl.minimum(experts, E - 1) * H + sectors[None, :])
+    await_inputs(OVERLAP)
+    ks, rows = (
+        start + tl.arange(0, BLOCK_K),
+        tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :],
+    )
+    left = tl.load(weight + experts * H + ks[None, :], (experts < E) & (ks < H)[None, :], 0.0)
+    right = tl.load(x + rows * H + ks[:, None], (rows < tokens) & (ks < H)[:, None], 0.0)
+    if left.dtype == right.dtype and left.dtype != tl.float32:
+        products = tl.dot(left, right)
+    else:
+        products = tl.dot(left.to(tl.float32), right.to(tl.float32), input_precision=PRECISION)
+    places = (rows * tl.num_programs(1) + tl.program_id(1)) * E + experts
+    tl.store(sums + places, products, (experts < E) & (rows < tokens))
+
+
+@triton.jit
+def add_partials(
+    partials: Partials, experts: tl.tensor, present: tl.tensor, E: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """The logits of this program's token, rounded to DTYPE wherever PyTorch would round them."""
+    row = partials.sums + tl.program_id(0) * partials.splits * E + experts
+    total = tl.load(row, present, 0.0)
+    for split in tl.static_range(1, partials.splits):
+        total += tl.load(row + split * E, present, 0.0)
+    if partials.bias is not None:
+        total += tl.load(partials.bias + experts, present, 0.0).to(tl.float32)
+    logits = total.to(DTYPE)
+    if partials.softcap != 0:
+        ratio = (logits.to(tl.float32) / partials.softcap).to(DTYPE)
+        logits = (_tanh(ratio.to(tl.float32)).to(DTYPE).to(tl.float32) * partials.softcap).to(DTYPE)
+    return logits
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near 0 the exponentials cancel, so the series takes over."""
+    decay, square = tl.exp(-2.0 * tl.abs(x)), x * x
+    far = tl.where(x < 0, -1.0, 1.0) * (1.0 - decay) / (1.0 + decay)
+    return tl.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), far)
+
+
+def partial_logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None, softcap: float, gpu: Gpu
+) -> Partials:
+    """Contiguous [T, H] by [E, H]. Unless both have one 16-bit dtype, it multiplies in fp32."""
+    tokens, (experts, width) = len(x), weight.shape
+    element_size = x.element_size() if x.dtype == weight.dtype else 4
+    block_k = max(power_of_two(cdiv(width, _SPLITS)), _LEAST_BLOCK_K)
+    block_k = min(block_k, _MOST_BLOCK_BYTES // element_size)
+    splits = cdiv(width, block_k)
+    sums = x.new_empty(tokens, splits * experts, dtype=torch.float32)
+    # Three TF32 products are as exact as one in fp32, and run on the tensor cores.
+    precision = "tf32x3" if gpu.capability else "ieee"
+    grid = cdiv(experts, _BLOCK), splits, cdiv(tokens, _BLOCK)
+    sizes = experts, width, _BLOCK, block_k
+    launch(_partials_kernel, grid, gpu, x, weight, sums, tokens, *sizes, precision, num_warps=2)
+    return Partials(sums, tl.constexpr(splits), bias, tl.constexpr(softcap))
