@@ -13,7 +13,7 @@ import torch
 
 import moe
 from moe.inputs import Rule
-from moe.kernels.route import route
+from moe.kernels.route import route, route_tokens
 from moe.runtime.compile import compile_only
 from moe.tiles.candidates import hint_variants
 from moe.tiles.ranking import default_tiles
@@ -66,14 +66,17 @@ def hints(gpu):
 
 
 def routing(gpu):
-    """The router's kernel, plain and with every option."""
+    """The router's kernels, plain and with every option."""
     logits = torch.empty(3, 160, device="meta")
-    for arguments in (
-        (logits.bfloat16(), None, Rule(8)),
-        (logits, logits[0], Rule(8, "sigmoid", True, 2.5, 8, 4)),
+    x, weight = torch.empty(3, 512, device="meta").bfloat16(), logits.new_empty(160, 512)
+    grouped, padding = Rule(8, "sigmoid", True, 2.5, 8, 4), x[:, :1].bool()
+    for launcher, *arguments in (
+        (route, logits.bfloat16(), None, Rule(8)),
+        (route_tokens, x, None, weight.bfloat16(), None, None, torch.bfloat16, 0.0, Rule(8)),
+        (route_tokens, x, padding, weight, logits[0], logits[0], torch.float32, 30.0, grouped),
     ):
         with compile_only(gpu) as kernels:
-            route(*arguments, gpu)
+            launcher(*arguments, gpu)
         yield {"shared": [kernel.metadata.shared for kernel in kernels]}
 
 

@@ -41,10 +41,8 @@ def test_one_graph_serves_every_token_count(format, plain):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(
-    ("options", "gemm"), [({}, "aten::mm"), (BIASED, "moe::wide_logits")], ids=["plain", "wide"]
-)
-def test_a_call_is_three_operators(options, gemm, plain):
+@pytest.mark.parametrize("options", [{}, BIASED], ids=["plain", "wide"])
+def test_inference_is_two_operators(options, plain):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if not op.is_view:
@@ -55,7 +53,7 @@ def test_a_call_is_three_operators(options, gemm, plain):
     x = torch.randn(1, 1, 64).bfloat16()
     with torch.no_grad(), Recorder():
         layer(x)
-    assert names == [gemm, "moe::route", "moe::experts"]
+    assert names == ["moe::route_tokens", "moe::experts"]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

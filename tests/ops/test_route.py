@@ -150,7 +150,9 @@ def test_a_few_tokens_picks_repeat_and_ignore_the_batch(width, experts):
     whole = route_tokens(x, gate, None, Rule(8))
     assert (whole[0] == route(gate.logits(x), None, Rule(8))[0]).float().mean() > 0.9
     for tokens in (1, 7, 8, 17, 100):
-        for found, expected in zip(route_tokens(x[:tokens], gate, None, Rule(8)), whole, strict=True):
+        for found, expected in zip(
+            route_tokens(x[:tokens], gate, None, Rule(8)), whole, strict=True
+        ):
             assert torch.equal(found, expected[:tokens])
 
 
