@@ -1,0 +1,1 @@
+"""Our kernels as a back end of SGLang: `--moe-runner-backend moe`."""
