@@ -16,6 +16,8 @@ from moe.ops.dispatch import run_by_token
 from moe.ops.library import define, define_pair, dense, runs_kernels
 from moe.ops.linear import wide_logits
 from moe.reference import plain_route, pull_back
+from moe.runtime.compile import warm_up
+from moe.tiles.gpu import Gpu
 
 _RULE = "int top_k, str scoring, bool renormalize, float scale, int num_groups, int top_groups"
 
@@ -59,6 +61,24 @@ def route_tokens(
     if selection_bias is not None and selection_bias.requires_grad:
         selection_bias = selection_bias.detach()
     return _call_route_tokens(x, *gate, selection_bias, padding, *rule)
+
+
+def warm_up_router(
+    dtype: torch.dtype, gate: Gate, selection_bias: Tensor | None, rule: Rule, device: torch.device
+) -> int:
+    """Compile `route_tokens`' kernels for a few tokens, padded or not, and return their number."""
+    x = torch.empty(1, gate.weight.shape[1], dtype=dtype, device="meta")
+    weight, bias, shifts = (
+        None if it is None else torch.empty_like(it, device="meta")
+        for it in (gate.weight, gate.bias, selection_bias)
+    )
+    fixed = weight, bias, shifts, torch.float32 if gate.wide else dtype, gate.softcap, rule
+
+    def dry_run() -> None:
+        for padding in (None, x.new_empty(1, 1, dtype=torch.bool)):
+            kernel.route_tokens(x, padding, *fixed, Gpu.of(device))
+
+    return warm_up(dry_run, device)
 
 
 def route(
