@@ -21,6 +21,7 @@ from moe.integrations.serving.packing import pack_layer
 from moe.integrations.vllm import activations, updates
 from moe.integrations.vllm.experts import MoeExperts
 from moe.integrations.vllm.kinds import Kind, loaded_fp8_kind
+from moe.integrations.vllm.routing import take_over_routing
 from moe.integrations.vllm.weights import PROJECTIONS, SHRINKING, LayerWeights
 
 # vLLM deletes this flag of a layer whenever it has loaded all the weights afresh.
@@ -94,6 +95,7 @@ class Served(FusedMoEMethodBase):
         self.moe_quant_config.layer_weights = weights
         if first:
             self.moe_kernel.fused_experts.warm_up(layer.expert_map)
+            take_over_routing(layer)
 
     def _wanted_format(self) -> str:
         asks = self.kind.activations == torch.float8_e4m3fn

@@ -196,17 +196,12 @@ def test_capturing_the_routed_experts_keeps_it(ours):
 
 
 def test_a_quantised_gate_keeps_it(ours):
-    from vllm.model_executor.layers.linear import LinearMethodBase
+    def in_four_bits(layer, x, bias=None):
+        return x @ (layer.weight * 32).round().clamp(-8, 7).T / 32
 
-    class Int8(LinearMethodBase):
-        def create_weights(self, layer, *sizes, **attributes):
-            layer.weight = torch.nn.Parameter(torch.empty(E, H).bfloat16(), requires_grad=False)
-
-        def apply(self, layer, x, bias=None):
-            return x @ (layer.weight * 16).round().T / 16
-
-    config = Mock(get_quant_method=lambda layer, prefix: Int8())
-    assert_vllm_routes(make_runner({"quant_config": config}), ours)
+    runner = make_runner()
+    runner.gate.quant_method = SimpleNamespace(apply=in_four_bits)  # vLLM's own need CUDA.
+    assert_vllm_routes(runner, ours)
 
 
 def test_a_hook_on_the_gate_keeps_it(ours):
