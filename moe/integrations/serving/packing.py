@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe.formats.registry import FORMATS
 from moe.formats.weight import QuantizedWeight, Weight, as_projection, map_weight, quantize
 
 FP7_ERROR_BOUND = 0.005  # relative to the norm of a projection's fp8 weights
@@ -21,6 +22,9 @@ class Packed(NamedTuple):
 
 def pack_layer(gate_up: Weight, down: Weight, format: str) -> Packed:
     """Both projections in `format`, which `served_format` gave, unless they do not suit it."""
+    for weight in (gate_up, down):
+        if reason := group_refusal(format, as_projection(weight).block[1]):
+            return Packed(gate_up, down, reason)
     try:
         packed = Packed(pack(gate_up, format), pack(down, format))
     except ValueError as error:
@@ -33,6 +37,14 @@ def pack_layer(gate_up: Weight, down: Weight, format: str) -> Packed:
             )
             return Packed(gate_up, down, reason)
     return packed
+
+
+def group_refusal(format: str, group: int) -> str | None:
+    """Why weights with a scale for each `group` along K gain nothing from `format`."""
+    fp8 = FORMATS[format].fp8
+    if fp8 is None or FORMATS[format].activation_group(group):
+        return None
+    return f"{format} needs groups of {fp8.least_group} or more, and these are groups of {group}"
 
 
 def pack(weight: Weight, format: str) -> Weight:

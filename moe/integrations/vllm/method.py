@@ -14,7 +14,7 @@ from vllm.model_executor.utils import is_weights_pre_processed, move_parameter, 
 
 from moe.formats.registry import FORMATS
 from moe.formats.weight import quantize
-from moe.integrations.serving import BF12, FP7
+from moe.integrations.serving import A8, BF12, FP7
 from moe.integrations.serving.backends import served_format
 from moe.integrations.serving.layout import padded_intermediate
 from moe.integrations.serving.packing import pack_layer
@@ -27,12 +27,14 @@ from moe.integrations.vllm.weights import PROJECTIONS, SHRINKING, LayerWeights
 # vLLM deletes this flag of a layer whenever it has loaded all the weights afresh.
 CONVERTED = "_already_called_process_weights_after_loading"
 
+_NEEDED = {BF12: "bfloat16", FP7: "block fp8", A8: "mxfp4 or int4"}
+
 _log = init_logger("vllm.moe")
 
 
 def adopt(method: Any, kind: Kind) -> Any:
     """Make `method`, which was built with our experts, prepare its weights for them."""
-    method.__class__ = _subclass(type(method), WeightOnly if kind.is_weight_only else Served)
+    method.__class__ = _subclass(type(method), kind.is_weight_only)
     method.kind, method.layer_weights = kind, None
     if not kind.is_fp8:
         method.supports_pre_processed_weights = True
@@ -48,9 +50,12 @@ def adopt(method: Any, kind: Kind) -> Any:
 
 
 @functools.cache
-def _subclass(theirs: type, ours: type) -> type:
+def _subclass(theirs: type, weight_only: bool) -> type:
     """It keeps its parent's name, by which vLLM's loaders recognise a method."""
-    return type(theirs.__name__, (ours, theirs), {"__module__": __name__})
+    # Python changes an object's class only to one whose first base descends from the old class.
+    first = type(theirs.__name__, (theirs,), {"__module__": __name__})
+    ours = (WeightOnly, Served) if weight_only else (Served,)
+    return type(theirs.__name__, (first, *ours, theirs), {"__module__": __name__})
 
 
 class Served(FusedMoEMethodBase):
@@ -105,10 +110,8 @@ class Served(FusedMoEMethodBase):
         """Why the experts cannot take the format that the back end's name asks for."""
         config, stored, wanted = self.moe, self.kind.scheme.format, self._wanted_format()
         if wanted == stored:
-            packs = {BF12: "bfloat16", FP7: "block fp8"}.get(config.moe_backend)
-            family = "fp8" if self.kind.is_fp8 and config.moe_backend == BF12 else stored
-            family = "fp8 without blocks" if family == "fp8_tensor" else family
-            return packs and f"they are {family}, not {packs}"
+            needed = _NEEDED.get(config.moe_backend)
+            return needed and f"they are {stored}, not {needed}"
         if wanted not in SHRINKING:
             return None
         if self.offloads:
@@ -132,7 +135,7 @@ class Served(FusedMoEMethodBase):
         deinterleave = self.kind.is_weight_only and self.moe.activation == activations.INTERLEAVED
         in_format = functools.partial(LayerWeights, layer, self.kind, deinterleave=deinterleave)
         if reason := self._packing_refusal():
-            self._say("without packing them", reason)
+            self._say("unchanged" if self.moe.moe_backend == A8 else "without packing them", reason)
             wanted = stored
         if is_weights_pre_processed() and wanted in SHRINKING:  # Another process has decided.
             return in_format(stored if layer.w2_weight.dtype in FORMATS[stored].dtypes else wanted)

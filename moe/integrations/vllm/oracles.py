@@ -5,7 +5,7 @@ Only the fp8 oracle takes a plugin's class. The others raise on a name that is n
 
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
@@ -43,23 +43,22 @@ def _quantized(*arguments: Any, **keywords: Any) -> tuple[Any, type]:
     return WNA16MoEBackend.MARLIN if by_row else None, MoeExperts
 
 
-def _find() -> Iterator[tuple[Any, str, Any]]:
+def _find() -> Iterator[tuple[Any, str]]:
     for oracle, callers in _CALLERS.items():
         name = f"select_{oracle}_moe_backend"
         for caller in callers:
             module = importlib.import_module(f"vllm.model_executor.layers.{caller}")
-            yield module, name, getattr(module, name)
+            getattr(module, name)  # A name that has moved fails the import, as `interface` reports.
+            yield module, name
 
 
-_ORACLES = list(_find())  # A name that has moved fails the import, which `interface` reports.
+_ORACLES = list(_find())
 
 
 @contextmanager
 def choosing_ours() -> Iterator[None]:
-    for module, name, _ in _ORACLES:
-        setattr(module, name, _unquantized if "unquantized" in name else _quantized)
-    try:
+    with ExitStack() as restore:
+        for module, name in _ORACLES:
+            restore.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, _unquantized if "unquantized" in name else _quantized)
         yield
-    finally:
-        for module, name, theirs in _ORACLES:
-            setattr(module, name, theirs)

@@ -6,7 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.integrations.vllm.layers import SCHEMES, Checkpoint, batch, error, make_layer, run
+from tests.integrations.vllm.layers import (
+    SCHEMES,
+    Checkpoint,
+    batch,
+    error,
+    make_layer,
+    run,
+    weights_of,
+)
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("vllm"), pytest.mark.usefixtures("engine")]
 ROUNDING, FP8_ROUNDING = 0.01, 0.08
@@ -32,7 +40,7 @@ def test_every_format_gives_the_checkpoints_output(backend, dtype, scheme):
     found = run(layer, *inputs)
     assert error(found, checkpoint.expected(*inputs)) < (FP8_ROUNDING if scheme else ROUNDING)
     if scheme:
-        down = experts_of(layer)._bound[-1]["down"]
+        down = weights_of(layer)["down"]
         assert down.format == SCHEMES[scheme][1]
         assert (down.input_scale is not None) == (scheme == "static")
 

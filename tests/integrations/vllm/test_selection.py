@@ -1,9 +1,19 @@
 """What the flag changes, what it leaves to vLLM, and that nothing changes without it."""
 
+from types import SimpleNamespace
+from unittest.mock import patch
+
 import pytest
 import torch
 
-from tests.integrations.vllm.layers import SCHEMES, Checkpoint, blocks_of, compressed, make_layer
+from tests.integrations.vllm.layers import (
+    SCHEMES,
+    Checkpoint,
+    blocks_of,
+    compressed,
+    make_layer,
+    weights_of,
+)
 from tests.support.processes import run_python
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("vllm")]
@@ -98,6 +108,57 @@ def test_a_format_whose_oracle_takes_no_plugin_goes_to_vllm(triton_runs, warning
     assert layer.quant_method.experts_cls is triton_runs and "int8" in line.lower()
 
 
+def test_a_layer_that_picks_its_own_method_hears_of_no_flag(triton_runs, warnings_of_vllm):
+    from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+
+    class OwnWays(RoutedExperts):
+        def _get_quant_method(self, prefix, quant_config, moe_config):
+            return UnquantizedFusedMoEMethod(moe_config)
+
+    assert make_layer(layer_class=OwnWays).quant_method.experts_cls is triton_runs
+    (line,) = warnings_of_vllm
+    assert "vLLM's own choice: OwnWays picks kernels of its own" in line
+
+
+@pytest.mark.parametrize(
+    ("family", "blackwell", "declined"),
+    [("ergo", False, True), ("flint", True, True), ("flint", False, False)],
+)
+def test_models_that_need_vllms_kernels_get_them(
+    engine, triton_runs, warnings_of_vllm, monkeypatch, family, blackwell, declined
+):
+    model = SimpleNamespace(hf_text_config=SimpleNamespace(model_type=family))
+    monkeypatch.setattr(engine, "model_config", model)
+    platform = SimpleNamespace(is_device_capability_family=lambda _: blackwell)
+    monkeypatch.setattr("moe.integrations.vllm.selection.current_platform", platform)
+    assert (make_layer().quant_method.experts_cls is triton_runs) == declined
+    assert sum(family.title() in line for line in warnings_of_vllm) == declined
+
+
+@pytest.mark.parametrize(
+    ("weights", "fields", "reason"),
+    [
+        ({"num_bits": 8, "symmetric": False}, {}, "int8 weights with zero points"),
+        ({"group_size": 96}, {"hidden": 192, "inner": 192}, "a power of two"),
+        ({}, {"in_dtype": torch.float32}, "torch.float32 activations with int4"),
+    ],
+)
+def test_integers_that_no_kernel_takes_go_to_vllm(warnings_of_vllm, weights, fields, reason):
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+        compressed_tensors_moe_wna16 as module,
+    )
+
+    from moe.integrations.vllm.interface import load_backend
+
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 64} | weights
+    scheme = compressed(weights, None) | {"format": "pack-quantized"}
+    load_backend()
+    with patch.object(module, "select_wna16_moe_backend", return_value=(None, object)):
+        layer = make_layer(quantization=scheme, **fields)
+    (line,) = warnings_of_vllm
+    assert layer.quant_method.experts_cls is object and reason in line
+
+
 def test_a_strict_scheme_is_declined(triton_runs, warnings_of_vllm, monkeypatch):
     monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", "1")
     assert make_layer(quantization=BLOCK).quant_method.experts_cls is triton_runs
@@ -105,17 +166,22 @@ def test_a_strict_scheme_is_declined(triton_runs, warnings_of_vllm, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("scheme", "fields", "reason"),
+    ("backend", "scheme", "fields", "reason"),
     [
-        ("block", {}, "they are fp8"),
-        (None, {"in_dtype": torch.float16}, "not bfloat16"),
-        (None, {"intermediate_size_per_partition_unpadded": 96}, "pads them"),
+        ("moe_bf12", "block", {}, "they are fp8"),
+        ("moe_bf12", None, {"in_dtype": torch.float16}, "not bfloat16"),
+        ("moe_bf12", None, {"intermediate_size_per_partition_unpadded": 96}, "pads them"),
+        ("moe_fp7", None, {}, "they are bf16, not block fp8"),
+        ("moe_fp7", "channel", {}, "not block fp8"),
+        ("moe_fp7", "block", {"parallel": {"enable_eplb": True}}, "balancer"),
+        ("moe_a8", "nvfp4", {}, "they are nvfp4, not mxfp4 or int4"),
+        ("moe_a8", "int4_g32", {}, "groups of 32"),
     ],
 )
-def test_what_cannot_be_packed_runs_as_it_is(warnings_of_vllm, scheme, fields, reason):
-    layer = Checkpoint(scheme).start(make_layer("moe_bf12", scheme and BLOCK, **fields))
-    assert layer.w2_weight.is_floating_point()
-    assert layer.quant_method.experts_cls.__name__ == "MoeExperts"
+def test_what_cannot_be_packed_runs_as_it_is(warnings_of_vllm, backend, scheme, fields, reason):
+    checkpoint = Checkpoint(scheme)
+    down = weights_of(checkpoint.start(checkpoint.layer(backend, **dict(fields))))["down"]
+    assert getattr(down, "format", None) not in ("bf12", "fp7", "int4_a8")
     assert sum(reason in line for line in warnings_of_vllm) == 1
 
 
@@ -136,5 +202,37 @@ def test_a_moved_interface_is_a_clear_error(engine, monkeypatch, owner, name, me
     else:
         monkeypatch.delattr(getattr(modular_kernel, owner), name)
     load_backend.cache_clear()
-    with pytest.raises(RuntimeError, match=f"{message}.*tested with vLLM 0.35"):
+    with pytest.raises(RuntimeError, match=f"{message}.*tested with vLLM 0"):
+        make_layer()
+
+
+def _keep_the_flag(model, *arguments):
+    model.quant_method.process_weights_after_loading(model)
+
+
+def _decline_biases(cls, config, *keys):
+    return (False, "a new question") if config.has_bias else (True, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "member", "message"),
+    [
+        (
+            "layers.fused_moe.modular_kernel.FusedMoEExperts.is_supported_config",
+            lambda cls, moe_config, weight_key, activation_key, activation_format: _decline_biases(
+                cls, moe_config
+            ),
+            "declines a layer with biases",
+        ),
+        ("model_loader.reload.direct._module_refusal", lambda model: None, "keeps the checkpoint"),
+        ("model_loader.reload.lifecycle.finish_direct_reload", _keep_the_flag, "weights are new"),
+    ],
+)
+def test_changed_behaviour_is_a_clear_error(engine, monkeypatch, name, member, message):
+    from moe.integrations.vllm.interface import load_backend
+
+    load_backend()
+    monkeypatch.setattr(f"vllm.model_executor.{name}", member)
+    load_backend.cache_clear()
+    with pytest.raises(RuntimeError, match=message):
         make_layer()
