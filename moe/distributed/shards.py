@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe.formats.weight import shard as take_slice
 from moe.torch_compat import make_wrapper_subclass
 
 
@@ -123,6 +124,28 @@ def unwrap(value: Any, cuts: Cuts, name: str) -> Any:
             "torch.distributed.checkpoint to change the split"
         )
     return value.local
+
+
+def shape_of(tensor: Tensor) -> torch.Size:
+    """ZeRO-3 empties a parameter between its uses, and keeps the shape beside it."""
+    return getattr(tensor, "ds_shape", tensor.shape)
+
+
+def own_part(value: Any, like: Tensor, cuts: Cuts, name: str) -> Any:
+    """What the tensor `like` can be filled from, given this rank's part or the whole."""
+    value, shape = unwrap(value, cuts, name), shape_of(like)
+    if not isinstance(value, Tensor):
+        return value
+    if cuts and value.shape == whole_shape(shape, cuts):
+        value = value.full_tensor() if hasattr(value, "full_tensor") else value
+        for cut in cuts:
+            value = take_slice(value, *cut)
+    if hasattr(like, "placements") and not hasattr(value, "placements") and value.shape == shape:
+        from torch.distributed.tensor import distribute_tensor
+
+        mesh = like.device_mesh  # type: ignore[attr-defined]
+        return distribute_tensor(value.detach(), mesh, like.placements, src_data_rank=None)
+    return value
 
 
 # Saved files name it by this path, and torch.load looks safe globals up by that name.

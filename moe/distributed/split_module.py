@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from moe.distributed import wrappers
 from moe.distributed.groups import Group, Split
-from moe.distributed.shards import Cuts, Shard, pieces, unwrap, whole_shape
-from moe.formats.weight import shard
+from moe.distributed.shards import Cuts, Shard, own_part, pieces, shape_of, whole_shape
 
 
 class SplitModule(nn.Module):
@@ -64,10 +63,33 @@ class SplitModule(nn.Module):
         elif name == "norm":
             nn.init.ones_(parameter)
         elif not parameter.is_meta:
-            seed = torch.randint(2**62, (1,), device="cpu")
-            if self.split.size > 1:
-                seed = self.split.tp.first(self.split.ep.first(seed.to(parameter.device)))
-            _draw(parameter, self.cuts(name), int(seed))
+            self.draw(name, parameter)
+
+    def draw(self, name: str, weight: Tensor) -> None:
+        """Fill `weight` with this rank's part of new random values for the tensor `name`."""
+        seed = torch.randint(2**62, (1,), device="cpu")
+        if self.split.size > 1:
+            seed = self.split.tp.first(self.split.ep.first(seed.to(weight.device)))
+        _draw(weight, self.cuts(name), int(seed))
+
+    def check_state(self, state: dict[str, Any], prefix: str = "") -> set[str]:
+        """Raise an error unless this module can load `state`. The module does not change.
+
+        Whole tensors in `state` are replaced by this rank's parts. Returns the keys that the module
+        will have once it is loaded.
+        """
+        targets = self._targets(state, prefix)
+        for name, target in targets.items():
+            if (key := prefix + name) in state and state[key] is not target:
+                part = own_part(state[key], target, self.cuts(name), key)
+                if (found := getattr(part, "shape", None)) != (shape := shape_of(target)):
+                    found = type(part).__name__ if found is None else list(found)
+                    raise RuntimeError(
+                        f"size mismatch for {key}, which is {found} in the state dict and "
+                        f"{list(shape)} here: build the layer with the saved one's sizes"
+                    )
+                state[key] = part
+        return {prefix + name for name in targets}
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """FSDP2 passes through here as it takes a parameter, and again after every pass."""
@@ -109,16 +131,18 @@ class SplitModule(nn.Module):
             if (cuts := self.cuts(name)) and not keep_vars:
                 destination[prefix + name] = Shard(destination[prefix + name], cuts)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def _targets(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+        """Tensors with the names and shapes that the module will have once `state` is loaded."""
+        return self.stored()
+
+    def _adopt(self, state: dict[str, Any], prefix: str) -> None:
+        """Add or replace tensors so that `state`, which has been checked, can be copied in."""
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Takes this rank's tensors, or whole ones."""
-        for name, tensor in self.stored().items():
-            if (key := prefix + name) in state_dict:
-                value = unwrap(state_dict[key], cuts := self.cuts(name), key)
-                if isinstance(value, Tensor) and value.shape == whole_shape(tensor.shape, cuts):
-                    for cut in cuts:
-                        value = shard(value, *cut)
-                state_dict[key] = value
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self.check_state(state, prefix)
+        self._adopt(state, prefix)
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 def _draw(weight: Tensor, cuts: Cuts, seed: int) -> None:
@@ -138,7 +162,8 @@ def check_uncast(name: str, buffer: Tensor, dtype: torch.dtype) -> None:
     if buffer.dtype != dtype:
         raise ValueError(
             f"a MoELayer's {name} was cast to {buffer.dtype} and must stay {dtype}: load the layer "
-            "again, and leave out FSDP's buffer_dtype, accelerate's dtype or whatever else cast it"
+            "again with load_state_dict(), and leave out FSDP's buffer_dtype, accelerate's dtype "
+            "or whatever else cast or replaced it"
         )
 
 

@@ -1,6 +1,8 @@
 """The routed experts' weights, plain or quantised, and their state dicts."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,32 +12,17 @@ from moe.activations import Activation
 from moe.distributed.groups import Group, Split
 from moe.distributed.shards import Cut, Cuts, Shard, unwrap, whole_shape
 from moe.distributed.split_module import SplitModule, check_uncast, divide
-from moe.formats.registry import get_format
+from moe.formats.registry import PLAIN, get_format
 from moe.formats.weight import QuantizedWeight, Weight, as_projection, quantize
 from moe.functional import gather_experts
+from moe.nn import loaders, quantized_state
+from moe.nn.quantized_state import SCALES, WEIGHTS
 
-WEIGHTS = ("gate_up", "down")
-_SUFFIXES = {
-    "values": "",
-    "scales": "_scales",
-    "zeros": "_zeros",
-    "input_scale": "_input_scale",
-    "global_scales": "_global_scales",
-}
-
-
-class _FormatName(str):
-    """accelerate takes each key of a state dict to name an attribute that is a tensor."""
-
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:
-        return torch.tensor(list(self.encode()), dtype=torch.uint8, device="cpu").to(
-            *args, **kwargs
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("data_ptr", "device", "dtype", "shape"):
-            raise AttributeError(name)
-        return getattr(self.to("cpu"), name)
+AS_SAVED = "first quantize() the layer as the saved one was, or use load_state_dict()"
+loaders.register(
+    loaders.Companions(WEIGHTS, SCALES, f"{AS_SAVED}. Load plain weights before quantize()", True),
+    loaders.Companions(WEIGHTS, ("format",), AS_SAVED),
+)
 
 
 class ExpertWeights(SplitModule):
@@ -45,6 +32,7 @@ class ExpertWeights(SplitModule):
     down: Tensor
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
+    _recipe: tuple[torch.dtype, dict[str, Any]] | None = None  # the last `quantize`'s arguments
 
     def __init__(
         self,
@@ -62,8 +50,7 @@ class ExpertWeights(SplitModule):
         self.shapes = (self.count, self.parts * inner, hidden), (self.count, hidden, inner)
         self._format: str | None = None
         self._dtypes: dict[str, torch.dtype] = {}  # of the quantised weights' buffers
-        self._held: tuple[tuple[str, Tensor], ...] = ()  # the buffers that `_quantized` wraps
-        self._quantized: tuple[QuantizedWeight, ...] = ()
+        self._remember()
         for name, sizes in zip(WEIGHTS, self.shapes, strict=True):
             self.add_parameter(name, sizes, **factory)
             self.add_parameter(f"{name}_bias", sizes[:2] if bias else None, **factory)
@@ -71,7 +58,7 @@ class ExpertWeights(SplitModule):
 
     @property
     def format(self) -> str | None:
-        return self._format and _FormatName(self._format)
+        return self._format and quantized_state.FormatName(self._format)
 
     def weights(self) -> tuple[Weight, ...]:
         """This rank's `gate_up` and `down`, as `fused_experts` takes them."""
@@ -81,30 +68,36 @@ class ExpertWeights(SplitModule):
         if self._held and all(buffers[n] is t and t.dtype == dtypes[n] for n, t in self._held):
             return self._quantized
         # Offloading hooks and functional_call swap buffers unseen. The old ones must not live on.
-        if self._held and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():
             self._held, self._quantized = (), ()
+            if left := quantized_state.left_behind(
+                buffers, {n: ref() for n, ref in self._own.items()}
+            ):
+                raise ValueError(
+                    f"the layer's {left[0]} does not belong to the weights that it was given: "
+                    + AS_SAVED
+                )
         return self._wrap_buffers()
 
     def set_weights(self, gate_up: Weight, down: Weight) -> None:
         """Take this rank's weights, without copying them."""
         self._check_weights(gate_up, down)
-        self._dtypes = {}
-        for name, weight in zip(WEIGHTS, (gate_up, down), strict=True):
-            trained = self._trains(name)
-            for suffix in _SUFFIXES.values():
-                if hasattr(self, name + suffix):
-                    delattr(self, name + suffix)
-            if isinstance(weight, QuantizedWeight):
-                for field, tensor in weight.tensors().items():
-                    self.register_buffer(name + _SUFFIXES[field], tensor)
-                    self._dtypes[name + _SUFFIXES[field]] = tensor.dtype
-            elif isinstance(weight, nn.Parameter):
-                self.register_parameter(name, weight)
-            else:
-                self.register_parameter(name, nn.Parameter(weight.detach(), trained))
+        trained = [self._trains(name) for name in WEIGHTS]
+        for name in (*WEIGHTS, *self._dtypes):
+            if hasattr(self, name):
+                delattr(self, name)
         self._format = gate_up.format if isinstance(gate_up, QuantizedWeight) else None
-        self._buffers["format"] = None  # where accelerate puts the state dict's entry
-        self._non_persistent_buffers_set.add("format")
+        self._dtypes, self._recipe = {}, None
+        weights: Any = gate_up, down
+        if self._format is None:
+            for name, weight, trains in zip(WEIGHTS, weights, trained, strict=True):
+                if not isinstance(weight, nn.Parameter):
+                    weight = nn.Parameter(weight.detach(), trains)
+                self.register_parameter(name, weight)
+        else:
+            for name, tensor in quantized_state.flatten(weights).items():
+                self.register_buffer(name, tensor)
+                self._dtypes[name] = tensor.dtype
         self._remember()
 
     def quantize(self, format: str, **options: Any) -> None:
@@ -115,21 +108,40 @@ class ExpertWeights(SplitModule):
                     f"parts={options['parts']!r} scales gate and up apart, and {self.activation} "
                     "has no gate: leave it out"
                 )
-            self.set_weights(*(self._quantize(name, format, options) for name in WEIGHTS))
+            recipe = self.down.dtype, options
+            plain = {name: getattr(self, name).detach() for name in WEIGHTS}
+            self.set_weights(*(self._quantize(n, w, format, options) for n, w in plain.items()))
+            self._recipe = recipe
         elif get_format(format).name != self._format or options:
             raise ValueError(
                 f"the layer is already {self._format}: quantise the original weights to {format}"
             )
 
+    def reset_parameters(self) -> None:
+        """Quantised weights are drawn as plain ones, and then quantised as they were before."""
+        if self._format is not None and not self.down.is_meta:
+            dtype, options = recipe = self._recipe or quantized_state.recipe_of(
+                self._wrap_buffers()[0]
+            )
+            weights = []
+            for name, shape in zip(WEIGHTS, self.shapes, strict=True):
+                self.draw(name, plain := self.down.new_empty(shape, dtype=dtype))
+                weights.append(self._quantize(name, plain, self._format, options))
+            self._make_room(weights)
+            for name, tensor in quantized_state.flatten(weights).items():
+                getattr(self, name).copy_(tensor)
+            self._recipe = recipe
+        super().reset_parameters()
+
     def cuts(self, name: str) -> Cuts:
         weight = "down" if name.startswith("down") else "gate_up"
         field, (by_expert, by_width) = name.removeprefix(weight), self._cuts(weight)
-        if field == "_input_scale":
+        if field in ("_input_scale", "format"):
             return ()
         whole = name == "down_bias" or field == "_global_scales"
         if field in ("_scales", "_zeros"):  # One scale for a whole dimension is every rank's.
-            stored = self.weights()[WEIGHTS.index(weight)]
-            whole = as_projection(stored).block[by_width.dim - 1] == 0
+            quantized = self.weights()[WEIGHTS.index(weight)]
+            whole = as_projection(quantized).block[by_width.dim - 1] == 0
             if getattr(self, name).shape[by_width.dim] % by_width.parts:
                 by_width = by_width._replace(parts=1)  # A block spans the gate and up halves.
         return tuple(cut for cut in (by_expert, by_width)[: 1 if whole else 2] if cut.ranks > 1)
@@ -149,9 +161,11 @@ class ExpertWeights(SplitModule):
         tp, ep = self.split.tp[1:], self.split.ep[1:]
         return Cut(0, *ep), Cut(2, *tp) if weight == "down" else Cut(1, *tp, self.parts)
 
-    def _quantize(self, name: str, format: str, options: dict[str, Any]) -> QuantizedWeight:
+    def _quantize(
+        self, name: str, weight: Tensor, format: str, options: dict[str, Any]
+    ) -> QuantizedWeight:
         """Under tensor parallelism the whole weight is quantised, so the split changes no value."""
-        weight, (_, cut) = getattr(self, name).detach(), self._cuts(name)
+        _, cut = self._cuts(name)
         if "parts" in options and name == "down":
             options = options | {"parts": 1}
         if cut.ranks == 1:
@@ -172,73 +186,136 @@ class ExpertWeights(SplitModule):
             return ()
         for name, dtype in self._dtypes.items():
             check_uncast(name, getattr(self, name), dtype)
-        return tuple(_wrap(self._buffers, name, self._format) for name in WEIGHTS)
+        # Reading the name would make the host wait. The dtypes tell apart names of one length.
+        if len(self._buffers["format"]) != len(self._format):  # type: ignore[arg-type]
+            raise ValueError(
+                f"the layer is {self._format}, and was given another format: {AS_SAVED}"
+            )
+        return tuple(quantized_state.wrap(self._buffers, name, self._format) for name in WEIGHTS)
 
     def _remember(self) -> None:
-        """Wrapping the buffers on every call costs too much."""
+        """Write the format's buffer, and wrap the others once: on every call it costs too much."""
+        old: Any = self._buffers.pop("format", None)
+        self._non_persistent_buffers_set.discard("format")
+        if self._format is not None:  # ZeRO-3 saves nothing but parameters and buffers.
+            new = quantized_state.encode(self._format, self.down.device)
+            fits = old is not None and (old.shape, old.device) == (new.shape, new.device)
+            self._buffers["format"] = old.copy_(new) if fits and not old.is_inference() else new
         self._quantized = self._wrap_buffers()
         self._held = tuple((name, getattr(self, name)) for name in self._dtypes)
+        self._own = {name: weakref.ref(tensor) for name, tensor in self._held}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
         self._remember()
         return self
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._format is not None:  # As a tensor, which is all that safetensors holds.
-            destination[f"{prefix}format"] = _FormatName(self._format).to("cpu")
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`functional_call` sets a tensor that the module lacks as an attribute, to no effect."""
+        if (name in SCALES or name == "format") and name not in self._buffers:
+            raise ValueError(f"the layer has no {name}, and would ignore it: {AS_SAVED}")
+        super().__setattr__(name, value)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        if (name := state_dict.pop(f"{prefix}format", None)) is not None:
-            self._adopt(state_dict, prefix, bytes(int(code) for code in name.tolist()).decode())
-        elif self._format is not None and any(prefix + key in state_dict for key in WEIGHTS):
-            raise ValueError(
-                f"the layer is {self._format} and the state dict has no {prefix}format: load "
-                "unquantised weights first, then call quantize()"
-            )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_held": (), "_quantized": (), "_own": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
         self._remember()
 
-    def _adopt(self, state_dict: Any, prefix: str, format: str) -> None:
-        """Cut quantised weights down to this rank's, and make buffers of their shapes if needed."""
-        weights = [self._own_part(state_dict, prefix, name, format) for name in WEIGHTS]
-        tensors = {
-            name + _SUFFIXES[field]: tensor
-            for name, weight in zip(WEIGHTS, weights, strict=True)
-            for field, tensor in weight.tensors().items()
-        }
-        state_dict.update({prefix + name: tensor for name, tensor in tensors.items()})
-        held = {name: getattr(self, name) for name in self._dtypes}
-        if format != self._format or _layout(tensors) != _layout(held):
-            self.check_not_under_fsdp(f"quantise the layer to {format} before fully_shard")
-            self.set_weights(*(_empty_like(weight, self.down.device) for weight in weights))
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._format is not None:  # A layer on the meta device still knows its format.
+            destination[f"{prefix}format"] = quantized_state.encode(self._format, "cpu")
 
-    def _own_part(self, state_dict: Any, prefix: str, name: str, format: str) -> QuantizedWeight:
+    def _targets(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+        targets = super()._targets(state, prefix)
+        if not (weights := self._read_quantized(state, prefix)):
+            return targets
+        tensors = quantized_state.flatten(weights)
+        if not self._has_room(weights):
+            self.check_not_under_fsdp(f"quantise it to {weights[0].format} before fully_shard")
+        tensors["format"] = quantized_state.encode(weights[0].format, "cpu")
+        state.update({prefix + name: tensor for name, tensor in tensors.items()})
+        return {name: t for name, t in targets.items() if name not in self._dtypes} | tensors
+
+    def _adopt(self, state: dict[str, Any], prefix: str) -> None:
+        if f"{prefix}format" in state and f"{prefix}down" in state:
+            format = quantized_state.decode(state[f"{prefix}format"])
+            self._make_room(
+                [quantized_state.wrap(state, prefix + name, format) for name in WEIGHTS]
+            )
+        self._own = {}  # torch may load by swapping tensors, which must have no weak references.
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *rest)
+        self._remember()
+
+    def _read_quantized(self, state: dict[str, Any], prefix: str) -> list[QuantizedWeight]:
+        """This rank's part of the state dict's quantised weights, if it has any."""
+        given = {n: state[prefix + n] for n in (*WEIGHTS, *SCALES, "format") if prefix + n in state}
+        # `set_model_state_dict` fills the gaps in a state dict with the layer's own buffers.
+        codes: Any = given.pop("format", None)
+        named = codes is not None and codes is not self._buffers.get("format")
+        format = quantized_state.decode(codes) if named else self._format
+        values = [given[name] for name in WEIGHTS if name in given]
+        plain = [getattr(t, "dtype", None) in (*PLAIN, torch.float64) for t in values]
+        if format is None:
+            if len(given) > len(values) or not all(plain):
+                raise ValueError(
+                    f"the state dict has quantised weights, and no {prefix}format: first "
+                    "quantize() the layer as the saved one was, and load them with their scales"
+                )
+            return []
+        if any(plain) and not named:
+            raise ValueError(
+                f"the layer is {format}, and the state dict's weights are not quantised: load them "
+                "into a new layer, then call quantize()"
+            )
+        if not values and format == self._format and given.keys() <= self._dtypes.keys():
+            return []
+        for name in quantized_state.left_behind(given, self._buffers) if named else ():
+            del given[name], state[prefix + name]
+        weights = [self._own_part(given, prefix, name, format) for name in WEIGHTS]
+        self._check_weights(*weights)
+        if not named and not self._has_room(weights):
+            raise ValueError(
+                f"the state dict has no {prefix}format, and its tensors are unlike this {format} "
+                "layer's: quantize() a new layer as the saved one was"
+            )
+        return weights
+
+    def _own_part(
+        self, given: dict[str, Any], prefix: str, name: str, format: str
+    ) -> QuantizedWeight:
         key, cuts = prefix + name, self.cuts(name)
-        if key not in state_dict or f"{key}_scales" not in state_dict:
-            raise ValueError(f"the state dict is {format}: it needs {key} and {key}_scales")
-        unwrap(state_dict[key], cuts, key)
-        stored = {k: v.local if isinstance(v, Shard) else v for k, v in state_dict.items()}
-        weight = _wrap(stored, key, format)
+        if name not in given or f"{name}_scales" not in given:
+            raise ValueError(
+                f"the state dict is {format}, and lacks {key} or {key}_scales: load all of the "
+                "experts' tensors in one call"
+            )
+        unwrap(given[name], cuts, key)
+        local = {k: v.local if isinstance(v, Shard) else v for k, v in given.items()}
+        weight = quantized_state.wrap(local, name, format)
         if weight.shape == whole_shape(self.shapes[WEIGHTS.index(name)], cuts):
             for cut in cuts:
                 weight = weight.shard(*cut)
         return weight
 
+    def _has_room(self, weights: Sequence[QuantizedWeight]) -> bool:
+        """Whether the buffers have the format, shapes and dtypes of `weights`."""
+        layout = {name: (t.shape, t.dtype) for name, t in quantized_state.flatten(weights).items()}
+        held = {
+            name: (t.shape, t.dtype) for name, t in self.stored().items() if name in self._dtypes
+        }
+        return weights[0].format == self._format and layout == held
+
+    def _make_room(self, weights: Sequence[QuantizedWeight]) -> None:
+        """Buffers that fit stay where they are, since a CUDA graph may hold their addresses."""
+        if not self._has_room(weights):
+            empty = partial(torch.empty_like, device=self.down.device)
+            self.set_weights(*(weight.map(empty, with_input_scale=True) for weight in weights))
+
     def check_not_under_fsdp(self, remedy: str) -> None:
         if any(hasattr(parameter, "to_local") for parameter in self.parameters()):
             raise ValueError(f"FSDP holds the experts' weights in pieces: {remedy}")
-
-
-def _wrap(stored: Any, name: str, format: str) -> QuantizedWeight:
-    tensors = {field: stored.get(name + suffix) for field, suffix in _SUFFIXES.items()}
-    return QuantizedWeight(format=format, **tensors)
-
-
-def _layout(tensors: dict[str, Tensor]) -> object:
-    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-
-
-def _empty_like(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
-    return weight.map(lambda t: torch.empty_like(t, device=device), with_input_scale=True)

@@ -1,5 +1,6 @@
 """`MoELayer`: a router, its experts and the shared ones, on one device or many."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,7 @@ from moe.formats.registry import PLAIN
 from moe.hf.checkpoint import load
 from moe.hf.config import keywords
 from moe.inputs import Rule
+from moe.nn import loaders
 from moe.nn.call import flatten_call
 from moe.nn.latent import LatentProjections
 from moe.nn.routed_experts import RoutedExperts
@@ -24,6 +26,22 @@ from moe.torch_compat import in_backward
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
+
+_KEYWORDS = "build the layer with the saved one's keywords"
+_OPTIONAL_PARTS = (
+    *("router.bias", "router.selection_bias", "experts.gate_up_bias", "experts.down_bias"),
+    *("shared.down", "shared.down_bias", "shared.gate"),
+    *("latent.down", "latent.down_bias", "latent.norm"),
+)
+loaders.register(
+    loaders.Companions(("router.weight", "experts.down"), _OPTIONAL_PARTS, _KEYWORDS),
+    loaders.Companions(
+        ("router.weight", "experts.down"),
+        ("router.weight_remainder",),
+        "use load_state_dict(), which adds it to the weight",
+        taken=True,
+    ),
+)
 
 
 class MoELayer(nn.Module):
@@ -65,6 +83,7 @@ class MoELayer(nn.Module):
     """
 
     _version = 1  # of the state dict
+    _strict = False  # True during this layer's own `load_state_dict(strict=True)`
 
     def __init__(
         self,
@@ -172,6 +191,7 @@ class MoELayer(nn.Module):
                 **factory,
             )
         self.batch_invariant = batch_invariant
+        loaders.watch_broadcasts()
 
     @classmethod
     def from_config(cls, config: Any, **overrides: Any) -> "MoELayer":
@@ -271,6 +291,21 @@ class MoELayer(nn.Module):
         for part in self._parts():
             part.reset_parameters()
 
+    def state_dict(self, *args: Any, **keywords: Any) -> Any:
+        state = super().state_dict(*args, **keywords)
+        loaders.guard_loaders(state, keywords.get("prefix", ""))
+        return state
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As for any module, but a state dict that is refused changes nothing."""
+        self._strict = strict
+        try:
+            return super().load_state_dict(state_dict, strict, assign)
+        finally:
+            del self._strict
+
     def _parts(self) -> list[SplitModule]:
         parts = self.router, self.experts, self.shared, self.latent
         return [part for part in parts if part is not None]
@@ -305,13 +340,40 @@ class MoELayer(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"stats": None}  # An autograd graph cannot be copied.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        loaders.watch_broadcasts()
+
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         if (version := metadata.get("version", 1)) > self._version:
             raise ValueError(
                 f"the state dict has version {version}, and this release reads up to "
                 f"{self._version}: upgrade moe"
             )
-        dtype = getattr(state.get(f"{prefix}experts.down"), "dtype", None)
-        if metadata.get("assign_to_params_buffers") and dtype in PLAIN:
-            self.router.layer_dtype = dtype
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+        self._check_state(state, prefix)
+        if metadata.get("assign_to_params_buffers"):
+            found = (state.get(prefix + key) for key in ("experts.down", "router.weight"))
+            down, router = (getattr(tensor, "dtype", None) for tensor in found)
+            if down in PLAIN:
+                self.router.layer_dtype = down
+            elif router in PLAIN and router != self.router.logits_dtype:
+                self.router.layer_dtype = router
+
+    def _check_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Check every part before the first one loads. A wrapped part has keys of its own."""
+        parts = {
+            name: part for name, part in self.named_children() if isinstance(part, SplitModule)
+        }
+        keys = {
+            key for n, part in parts.items() for key in part.check_state(state, f"{prefix}{n}.")
+        }
+        if self._strict and len(parts) == len(list(self.children())):
+            given = state.keys() - {"router.weight_remainder"}
+            keys |= (self._parameters | self._buffers).keys() - self._non_persistent_buffers_set
+            for kind, wrong in (("Missing", keys - given), ("Unexpected", given - keys)):
+                if wrong:
+                    raise RuntimeError(
+                        f"{kind} key(s) in state_dict: {', '.join(sorted(wrong))}: {_KEYWORDS} and "
+                        "adapters, or pass strict=False"
+                    )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moe.distributed.groups import Group, Split
+from moe.distributed.shards import own_part
 from moe.distributed.split_module import (
     SplitModule,
     check_count,
@@ -240,7 +241,8 @@ class Router(SplitModule):
         if weight in state and self.weight_remainder is not None:
             self.weight_remainder.copy_(state.pop(remainder, torch.zeros(())))
         elif weight in state and remainder in state:
-            state[weight] = state[weight] + state.pop(remainder)
+            rest_of_weight = own_part(state.pop(remainder), state[weight], (), remainder)
+            state[weight] = state[weight] + rest_of_weight.to(state[weight].device)
         if self.selection_bias is not None and isinstance(state.get(shifts), Tensor):
             # The buffer may have been cast, and `assign=True` takes any dtype.
             self.selection_bias, state[shifts] = self.selection_bias.float(), state[shifts].float()
