@@ -6,6 +6,7 @@ none, raises an error that names it. `tests/test_imports.py` keeps these names o
 
 import functools
 import pkgutil
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -187,6 +188,9 @@ def intercept(path: str, wrapper: Callable[..., Any], feature: str) -> None:
     module, _, attribute = path.partition(":")
     owner, _, name = attribute.rpartition(".")
     setattr(find(f"{module}:{owner}"), name, intercepted)
+    for importer in list(sys.modules.values()):  # These have already imported it by its name.
+        if getattr(importer, "__dict__", {}).get(name) is function:
+            setattr(importer, name, intercepted)
 
 
 def write_count(tensor: Tensor) -> int | None:
@@ -211,6 +215,14 @@ def is_sharded_alone(module: torch.nn.Module) -> bool:
     """Whether `fully_shard` was called on this very module; False if torch does not tell."""
     state_of = find("torch.distributed._composable_state:_get_module_state")
     return state_of is not None and state_of(module) is not None
+
+
+def group_of_deepspeed() -> Any:
+    """The ranks over which DeepSpeed copies parameters; None for all, or if it does not tell."""
+    if "deepspeed" not in sys.modules:
+        return None
+    group_of = find("deepspeed.utils.groups:_get_sequence_data_parallel_group")
+    return group_of and group_of()
 
 
 def ignored_by_ddp(model: torch.nn.Module) -> set[str]:
