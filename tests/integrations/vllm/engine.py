@@ -1,6 +1,8 @@
 """Runs one vLLM engine on a checkpoint, and saves its log-probabilities.
 
-python -m tests.integrations.vllm.engine FOLDER BACKEND {eager,graphs} OUT.json
+python -m tests.integrations.vllm.engine FOLDER BACKEND MODE OUT.json
+
+MODE is `eager`, `graphs`, or `captured` for CUDA graphs without torch.compile.
 """
 
 import json
@@ -57,7 +59,8 @@ def main(folder, backend, mode, out):
     import vllm
 
     register()  # The package need not be installed.
-    graphs = {"compilation_config": {"cudagraph_capture_sizes": [1, 4, 16]}}
+    uncompiled = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"} if mode == "captured" else {}
+    graphs = {"compilation_config": {"cudagraph_capture_sizes": [1, 4, 16], **uncompiled}}
     llm = vllm.LLM(
         folder, moe_backend=backend, skip_tokenizer_init=True, enable_prefix_caching=False,
         max_model_len=128, max_num_seqs=16, max_num_batched_tokens=512,
@@ -66,14 +69,18 @@ def main(folder, backend, mode, out):
     )  # fmt: skip
     (layers,), compiled = llm.apply_model(layers_of), []
     watch_compiles(compiled)
+    weights = getattr(layers[0].quant_method, "layer_weights", None)
+    values = [weight for layer in layers for weight in (layer.w13_weight, layer.w2_weight)]
     found = {
+        "allocated": torch.cuda.memory_allocated(),
         "requests": log_probabilities(llm),
         "compiled": compiled,
         "experts": type(layers[0].quant_method.moe_kernel.fused_experts).__name__,
-        "bytes": sum(layer.w2_weight.untyped_storage().nbytes() for layer in layers),
+        "format": weights and weights.format,
+        "bytes": [weight.untyped_storage().nbytes() for weight in values],
     }
     Path(out).write_text(json.dumps(found))
-    if backend.startswith("moe") and mode == "graphs":
+    if backend.startswith("moe") and mode != "eager":
         for layer in layers:
             layer.w2_weight.data.zero_()
         llm.collective_rpc("reload_weights")

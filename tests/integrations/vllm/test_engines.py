@@ -1,6 +1,6 @@
 """Whole engines on a saved checkpoint: our log-probabilities against vLLM's and float32's.
 
-The engines start side by side. `-s` shows the distances.
+The engines that the selected tests need start side by side. `-s` shows the distances.
 """
 
 import json
@@ -16,9 +16,7 @@ from itertools import product
 import pytest
 import torch
 
-import moe
-from tests.integrations.vllm.engine import VOCABULARY
-from tests.integrations.vllm.layers import SCHEMES
+from tests.integrations.vllm.saved import save_checkpoint
 from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm, pytest.mark.xdist_group("engines")]
@@ -35,63 +33,41 @@ THEIRS = [
     *product(["block", "channel"], ["marlin"], ["eager"]),
     *[("bf16", "auto", "eager")] * (find_spec("flashinfer") is not None),
 ]
+NARROW = {  # Each engine, and the format that it runs.
+    ("bf16", "moe_bf12", "captured"): "bf12",
+    ("block", "moe_fp7", "captured"): "fp7",
+    ("gpt_oss", "moe", "graphs"): "mxfp4",
+    ("gpt_oss", "moe_a8", "eager"): "mxfp4_a8",
+    ("int4", "moe", "captured"): "int4",
+    ("int4", "moe_a8", "eager"): "int4_a8",
+    ("awq", "moe", "captured"): "int4",
+    ("nvfp4", "moe", "captured"): "nvfp4",
+    ("mxfp8", "moe", "eager"): "mxfp8",
+    ("int8", "moe", "eager"): "int8",
+}
+SHARES = {  # These are the bytes of a weight.
+    ("bf16", "moe_bf12", "captured"): 1.5,
+    ("block", "moe_fp7", "captured"): 0.875,
+    ("awq", "moe", "captured"): 0.5,
+}
+FP8_ERROR = 0.2
 PHASES = ("prefill", "decoding")
 MEDIANS_VARY = 1.15  # between two engines that err alike, over so few positions
 
 
-def save_checkpoint(kind, folder, device):
-    """Returns the same weights as a float32 transformers model. Only the experts are quantised."""
-    from safetensors.torch import save_file
-    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
-
-    config = Qwen3MoeConfig(
-        vocab_size=VOCABULARY, hidden_size=512, moe_intermediate_size=256, num_hidden_layers=2,
-        num_experts=16, num_experts_per_tok=4, norm_topk_prob=True, num_attention_heads=4,
-        num_key_value_heads=2, head_dim=128, experts_implementation="eager",
-    )  # fmt: skip
-    torch.manual_seed(0)
-    model, tensors = Qwen3MoeForCausalLM(config).requires_grad_(False).eval(), {}
-    for name, weight in model.named_parameters():
-        if weight.dim() > 1:
-            # The experts give most of the residual stream, so that a fault in them shows.
-            gain = 4 if "down_proj" in name else 2 if "gate.weight" in name else 1
-            std = 1 if "embed" in name else gain * weight.shape[-1] ** -0.5
-            weight.copy_(weight.normal_(0, std).bfloat16())
-        if weight.dim() < 3:
-            tensors[name] = weight.bfloat16()
-            continue
-        stem, _, fused = name.rpartition(".")
-        names = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
-        for projection, part in zip(names, weight.chunk(len(names), 1), strict=True):
-            stored = {"weight": part.bfloat16()}
-            if kind != "bf16":
-                quantized = moe.quantize(part, SCHEMES[kind][1])
-                scale = "weight_scale_inv" if kind == "block" else "weight_scale"
-                stored = {"weight": quantized.values, scale: quantized.scales}
-                part.copy_(quantized.dequantize())
-            for key, stacked in stored.items():
-                tensors |= {
-                    f"{stem}.{e}.{projection}.{key}": t.clone() for e, t in enumerate(stacked)
-                }
-    fields = config.to_diff_dict() | {"architectures": ["Qwen3MoeForCausalLM"], "dtype": "bfloat16"}
-    if kind != "bf16":
-        linear = [name for name in tensors if ".experts." not in name and "norm" not in name]
-        kept = [name.removesuffix(".weight") for name in linear]
-        field = "ignore" if kind == "channel" else "ignored_layers"
-        fields["quantization_config"] = SCHEMES[kind][0] | {field: kept}
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(fields))
-    save_file(tensors, folder / "model.safetensors")
-    return model.to(device)
+def baselines(ours):
+    if ours in NARROW:  # FlashInfer, the default for bf16, tunes itself for minutes.
+        return [(ours[0], "triton" if ours[0] == "bf16" else "auto", "eager")]
+    return [it for it in THEIRS if it[0] == ours[0]]
 
 
 class Engines:
-    def __init__(self, folder, cleanup):
+    def __init__(self, wanted, folder, cleanup):
         self._folder, self._processes, self._models = folder, {}, {}
-        for engine in OURS + THEIRS:
+        for engine in wanted:
             kind, path = engine[0], folder / "-".join(engine)
             if kind not in self._models:
-                self._models[kind] = save_checkpoint(kind, folder / kind, "cpu")
+                self._models[kind] = save_checkpoint(kind, folder / kind)
             words = (
                 "-m",
                 "tests.integrations.vllm.engine",
@@ -148,9 +124,11 @@ def distance(first, second):
 
 
 @pytest.fixture(scope="module")
-def engines(tmp_path_factory):
+def engines(request, tmp_path_factory):
+    ours = {it.callspec.params["ours"] for it in request.session.items if it.path == request.path}
+    wanted = sorted(ours.union(*map(baselines, ours)))
     with ExitStack() as cleanup:
-        yield Engines(tmp_path_factory.mktemp("engines"), cleanup)
+        yield Engines(wanted, tmp_path_factory.mktemp("engines"), cleanup)
 
 
 @pytest.mark.parametrize("phase", PHASES)
@@ -158,7 +136,7 @@ def engines(tmp_path_factory):
 def test_log_probabilities_agree_within_vllms_own_noise(engines, ours, phase):
     assert engines.result(ours, "experts") == "MoeExperts"
     triton = ours[0], "triton", ours[2]
-    others = [it for it in THEIRS if it[0] == ours[0] and it != triton]
+    others = [it for it in baselines(ours) if it != triton]
     baseline = engines.table(triton, phase)
     noise = {"-".join(it[1:]): distance(baseline, engines.table(it, phase)) for it in others}
     apart = distance(baseline, engines.table(ours, phase))
@@ -167,22 +145,37 @@ def test_log_probabilities_agree_within_vllms_own_noise(engines, ours, phase):
     print(f"\n{ours} {phase}: from Triton {apart:.4f} ({shown})")
     print(f"from float32 {error:.4f} (Triton {their_error:.4f})")
     assert apart < MEDIANS_VARY * max(noise.values())
-    assert error < MEDIANS_VARY * their_error and their_error < 0.2
+    assert error < MEDIANS_VARY * their_error and their_error < FP8_ERROR
     assert engines.worst_request(ours, phase) < 0.5  # Each batch size has its own kernels.
 
 
-@pytest.mark.parametrize("ours", OURS, ids="-".join)
+@pytest.mark.parametrize("ours", NARROW, ids="-".join)
+def test_narrow_weights_err_no_more_than_under_vllms_default(engines, ours):
+    (default,) = baselines(ours)
+    assert engines.result(ours, "format") == NARROW[ours]
+    for phase in PHASES:
+        error, their_error = (engines.error(engine, phase) for engine in (ours, default))
+        apart = distance(engines.table(default, phase), engines.table(ours, phase))
+        print(f"\n{ours} {phase}: from {engines.result(default, 'experts')} {apart:.4f}")
+        print(f"from float32 {error:.4f} (vLLM {their_error:.4f})")
+        # vLLM's default leaves the activations in 16 bits, so fp8 has a bound of its own.
+        bound = FP8_ERROR if ours[1] == "moe_a8" else MEDIANS_VARY * their_error
+        assert error < bound and their_error < FP8_ERROR
+        assert engines.worst_request(ours, phase) < 0.5
+
+
+@pytest.mark.parametrize("ours", [*OURS, *NARROW], ids="-".join)
 def test_none_of_our_kernels_compiles_while_serving(engines, ours):
     assert not [name for name in engines.result(ours, "compiled") if name.startswith("moe.")]
 
 
-@pytest.mark.parametrize("ours", [it for it in OURS if it[2] == "graphs"], ids="-".join)
+@pytest.mark.parametrize("ours", [it for it in (*OURS, *NARROW) if it[2] != "eager"], ids="-".join)
 def test_cuda_graphs_read_reloaded_weights(engines, ours):
     assert engines.error(ours, "decoding", "reloaded") < 1.5 * engines.error(ours, "decoding")
 
 
-def test_packed_experts_take_three_quarters(engines):
-    plain, packed = (
-        engines.result(("bf16", name, "graphs"), "bytes") for name in ("moe", "moe_bf12")
-    )
-    assert packed == plain * 3 // 4
+@pytest.mark.parametrize("ours", SHARES, ids="-".join)
+def test_the_experts_take_their_share_of_the_checkpoints_bytes(engines, ours):
+    stored = sum(engines.result(ours, "bytes"))
+    print(f"\n{ours}: {stored} bytes of experts, {engines.result(ours, 'allocated')} in all")
+    assert stored == SHARES[ours] * 2 * 16 * 3 * 512 * 256
