@@ -3,7 +3,7 @@ defaults:
   - schema
   - model: null
   - hw: auto
-  - dtype: bf16
+  - dtype: auto
   - _self_
 
 hydra:
@@ -35,10 +35,13 @@ hydra:
 
         tune    Search, and write the table and a report under out=. This is the default.
         plan    Print one GPU's share of the layer and the file's name. It needs no GPU.
+        check   Before deploying: say whether our back end takes a checkpoint, and how to serve it.
+                On a GPU, also check its numbers and time it against the server's default.
         bench   Time this library's kernels against the installed peers.
         serve   Measure a whole model; with serve.engine=vllm, in a real `vllm serve`.
 
         python -m tuner mode=plan model=glm45 tp=8 hw=h200
+        python -m tuner mode=check hf_model=Qwen/Qwen3-30B-A3B tp=4
         python -m tuner mode=bench model=qwen3_30b batch_sizes=1,64,4096
         python -m tuner mode=serve serve.engine=vllm model=qwen3_30b
 
@@ -60,9 +63,22 @@ hydra:
         python -m tuner 'E=16,N=3072,device_name=NVIDIA_A100-SXM4-80GB.json'
         python -m tuner --model Qwen/Qwen3-30B-A3B --tp-size 2 --tune
 
-      == Groups (model=NAME) ==
+      == Usual overrides (name=value) ==
+
+        hf_model=PATH        A hub id, a folder or a config.json, in place of model=. It also gives
+                             the format and the group size.
+        model=, dtype=, hw=  A preset from the lists below. hw=auto is this machine's GPU.
+        tp=N, ep=N           How many GPUs share each expert (tp), or share out the experts (ep).
+        batch_sizes=1,64     Token counts, in place of 20 from 1 to 16384.
+        passes=backward      Tune for training. passes=forward,backward tunes both.
+        routing=skewed       Uneven load on the experts, or a file of recorded top-k ids.
+        budget_s=60          End the job within this many seconds, and keep what is finished.
+        max_trials=8         Time fewer tiles for each batch size.
+        out=FOLDER           Where the results go; outputs by default.
+
+      docs/tuner.md has the others, docs/benchmarks.md has bench.*, and docs/serving.md has serve.*.
+      --cfg job prints every field's value, and --version the releases in use.
+
+      == Presets ==
 
       $APP_CONFIG_GROUPS
-      == Fields (name=value) ==
-
-      $CONFIG

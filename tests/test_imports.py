@@ -14,7 +14,7 @@ ORDER = {
     "moe": "torch_compat < activations formats < tiles distributed < runtime < inputs tables shards"
     " < reference kernels < ops < functional < hf < nn < integrations < __init__",
     "tuner": "__init__ errors < timing output < workload workers < config < peers < targets"
-    " < tune bench serve calibrate < cli < __main__",
+    " < tune bench serve calibrate < check < cli < __main__",
 }
 LEVELS = {
     (package, part): level

@@ -1,4 +1,4 @@
-"""`python -m tuner`. Nothing here imports torch, so that a typo is answered at once."""
+"""`python -m tuner`. torch is imported late, so that a typo is answered at once."""
 
 import difflib
 import os
@@ -23,6 +23,8 @@ _INTERRUPTED = 130
 def main() -> int:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print at length.
     SweepSummary.failures = 0
+    if "--version" in sys.argv[1:]:
+        return _show_versions()
     try:
         arguments = translate(sys.argv[1:])
         # Hydra wants its overrides side by side.
@@ -55,13 +57,21 @@ def explain(error: Exception) -> str:
     if unknown := re.match(r"Could not override '([^']*)'", first):
         close = difflib.get_close_matches(unknown[1], list(kinds()), n=2)
         remedy = (
-            f"did you mean {'= or '.join(close)}=?" if close else "--help lists those that exist"
+            f"did you mean {'= or '.join(close)}=?" if close else "--cfg job lists those that exist"
         )
         return f"{unknown[1]}= is no override: {remedy}"
     if first.startswith("Ambiguous value"):
         return f"{first}: add --multirun for one job each, or write a list as 'name=[1,2]'"
     cause = str(error.__cause__ or "").strip().partition("\n")[0]
     return f"{first}: {cause}" if cause and cause not in first else first
+
+
+def _show_versions() -> int:
+    import moe
+    from tuner.output import base_versions, format_versions
+
+    print(f"moe {moe.__version__}, with {format_versions(base_versions())}")
+    return 0
 
 
 def _fail(message: str) -> int:

@@ -17,9 +17,8 @@ from tuner.errors import printable
 Rows = Sequence[Sequence[str]]  # the heading, then the body
 
 _MOST_NAME_BYTES = 240
-_MARKUP = re.compile(
-    r"[\\`*\[\]~$#]|(?<![^\W_])_|_(?![^\W_])"
-)  # An underscore inside a word is text.
+# An underscore inside a word is no markup.
+_MARKUP = re.compile(r"[\\`*\[\]~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def markdown_table(rows: Rows, figures: bool = True, padded: bool = False) -> str:
@@ -34,9 +33,13 @@ def markdown_table(rows: Rows, figures: bool = True, padded: bool = False) -> st
     )
 
 
-def console_table(rows: Rows) -> str:
-    widths = _widths(rows)
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+def console_table(rows: Rows, figures: bool = True) -> str:
+    widths, align = _widths(rows), str.rjust if figures else str.ljust
+    return "\n".join("  ".join(map(align, row, widths)).rstrip() for row in rows)
+
+
+def show(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
 
 
 def plain_text(text: object) -> str:

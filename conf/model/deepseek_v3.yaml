@@ -11,3 +11,4 @@ num_groups: 8
 top_groups: 4
 router_dtype: float32
 shared_intermediate_size: 2048
+ships_in: fp8

@@ -9,3 +9,4 @@ selection_bias: true
 routed_scaling_factor: 2.5
 router_dtype: float32
 shared_intermediate_size: 3072
+ships_in: mxfp4_a8

@@ -6,3 +6,4 @@ top_k: 4
 activation: swiglu_clamped
 router_bias: true
 expert_bias: true
+ships_in: mxfp4

@@ -9,3 +9,4 @@ selection_bias: true
 routed_scaling_factor: 2.827
 router_dtype: float32
 shared_intermediate_size: 2048
+ships_in: fp8

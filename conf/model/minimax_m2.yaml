@@ -6,3 +6,4 @@ top_k: 8
 activation: swiglu
 scoring: sigmoid
 selection_bias: true
+ships_in: fp8

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torch._dynamo
 
-from moe.tables.lookup import table_paths, tables_from, tuned_tiles
+from moe.tables.lookup import table_paths, tuned_tiles
 from tuner import timing
 from tuner.bench.contenders.base import BenchProblem
 from tuner.bench.measures import MEASURES, Measure
@@ -29,11 +29,7 @@ class _Checked(NamedTuple):
 @contextmanager
 def conditions(job: Job) -> Iterator[None]:
     """The job's tables and device. A compiled peer may compile anew for each problem."""
-    with (
-        tables_from(job.layer_folders),
-        torch.cuda.device(-1 if job.device == "cpu" else job.device),
-        torch._dynamo.config.patch(recompile_limit=256),
-    ):
+    with job.selected(), torch._dynamo.config.patch(recompile_limit=256):
         yield
 
 

@@ -6,6 +6,8 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from moe.formats.registry import FORMATS
+from moe.integrations.serving import A8, BF12, FP7
+from moe.integrations.serving.backends import CHANGES
 from moe.tiles.ranking import BATCH_SIZES
 from tuner.config.compose import compose_job
 from tuner.config.fields import chosen
@@ -19,6 +21,7 @@ class _Listed(NamedTuple):
     formats: tuple[str, ...]  # the first is the others' baseline
     tp: int = 1
     ep: int = 1
+    activation: str | None = None  # in place of the model's own, which some peer lacks
 
 
 _REFERENCE = (
@@ -29,13 +32,17 @@ _REFERENCE = (
     _Listed("hunyuan3", ("bf16",), ep=4),
     _Listed("nemotron_nano", ("bf16",)),
 )
-_BF12 = [one._replace(formats=("bf16", "bf12")) for one in _REFERENCE if one.formats == ("bf16",)]
 _QWEN = (("qwen3_235b", 4), ("qwen3_30b", 1))
 _WEIGHT_ONLY = [
     *(_Listed(model, (name,), tp) for name in ("int8", "int4", "mxfp4") for model, tp in _QWEN),
     _Listed("gpt_oss_120b", ("mxfp4",)),
 ]
 _FP4 = [one._replace(formats=("mxfp4", "nvfp4")) for one in _WEIGHT_ONLY if "mxfp4" in one.formats]
+_LARGE = (
+    _Listed("kimi_k2", ("int4",), tp=8),
+    _Listed("deepseek_v4_flash", ("mxfp4",), tp=4, activation="swiglu"),
+    _Listed("deepseek_v3", ("fp8",), tp=8),
+)
 # No shipped table covers these, and the cost model was not fitted on them.
 _MODELS = (
     _Listed("deepseek_v3", ("bf16", "bf12"), tp=8),
@@ -43,7 +50,10 @@ _MODELS = (
     _Listed("qwen3_next", ("int8",)),
     _Listed("mixtral_8x7b", ("int4",), tp=2),
     _Listed("gpt_oss_20b", ("mxfp4",)),
+    *_LARGE,
+    _Listed("minimax_m2", ("nvfp4",), tp=4),
 )
+_QWEN_FP8 = _Listed("qwen3_30b", ("fp8",))
 _ACTIVATIONS = {
     "swiglu": "swiglu",
     "limit": "swiglu(limit=10.0)",
@@ -88,9 +98,19 @@ def _own(job: Job) -> Iterator[Case]:
 
 
 def _listed(grid: Iterable[_Listed], job: Job, **changes: Any) -> Iterator[Case]:
-    for model, formats, tp, ep in grid:
-        layer = {**_preset(model), **changes}
+    for model, formats, tp, ep, activation in grid:
+        layer = {**_preset(model), **changes, **({"activation": activation} if activation else {})}
         yield from _compared(_case(job, model, layer, format, tp, ep) for format in formats)
+
+
+def _paired(grid: Iterable[_Listed], *backends: str) -> list[_Listed]:
+    """The shapes whose format one of the back ends changes, in that format and in the new one."""
+    changes = {old: new for backend in backends for old, new in CHANGES[backend].items()}
+    return [
+        one._replace(formats=(format, changes[format]))
+        for one in grid
+        if (format := one.formats[0]) in changes
+    ]
 
 
 @cache
@@ -145,7 +165,10 @@ _GRIDS: dict[str | None, Callable[[Job], Iterator[Case]]] = {
     "reference": partial(_listed, _REFERENCE),
     "formats": _formats,
     "training": _training,
-    "bf12": partial(_listed, _BF12),
+    "bf12": partial(_listed, _paired(_REFERENCE, BF12)),
+    "fp7": partial(_listed, _paired([*_REFERENCE, _QWEN_FP8], FP7)),
+    "a8": partial(_listed, _paired(_WEIGHT_ONLY, A8), activation="swiglu"),
+    "packed_models": partial(_listed, _paired(_LARGE, FP7, A8)),
     "weight_only": partial(_listed, _WEIGHT_ONLY, activation="swiglu"),
     "fp4": partial(_listed, _FP4, activation="swiglu"),
     "models": partial(_listed, _MODELS),

@@ -62,7 +62,10 @@ def headline(results: Results) -> str:
     value = gain_over_baseline(results)
     for (name, other), rows in ratios.comparisons(results).items():
         if rows[0].baseline and defined(rows, value):
-            parts.append(f"{name} {mean(rows, value):.2f}x over our {other}")
+            least = min(filter(None, map(value, rows)))
+            parts.append(
+                f"{name} {mean(rows, value):.2f}x over our {other} (at worst {least:.2f}x)"
+            )
     for who, title in _COSTS.items():
         if rows := defined(results.rows, value := gain(results, who)):
             parts.append(f"{title} takes {mean(rows, value):.2f}x the time")

@@ -20,10 +20,10 @@ from tuner.bench.measures import MEASURES
 from tuner.bench.results import Row
 from tuner.errors import TunerError
 from tuner.peers.base import NotApplicableError
+from tuner.workers import PRELOAD
 from tuner.workers.processes import Queue, Worker, WorkerError, worker_count
 from tuner.workload.batches import Workload
 
-PRELOAD = "tuner.workers.preload"
 _PATIENCE = 10  # times `timeout_s`: a peer's tuner compiles dozens of kernels in its first call
 _CONTEXT_BYTES = 2**30
 

@@ -12,7 +12,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from tuner import bench, serve, tune
+from tuner import bench, check, serve, tune
 from tuner.cli.sweep import Summary, claim_gpu
 from tuner.config.typed import as_typed
 from tuner.errors import TunerError, printable
@@ -51,6 +51,7 @@ def _run(config: DictConfig, choices: dict[str, str], overrides: list[str], star
     modes: dict[str, Callable[[Job], str]] = {
         "tune": partial(tune.run, started=started),
         "plan": tune.plan,
+        "check": partial(check.run, started=started),
         "bench": bench.run,
         "serve": serve.run,
     }

@@ -9,8 +9,8 @@ from tuner.config.fields import chosen, name_field, names_field, path_field
 from tuner.errors import TunerError
 
 GRIDS = (
-    "reference", "formats", "training", "bf12", "weight_only", "fp4", "models", "activations",
-    "finetuning",
+    "reference", "formats", "training", "bf12", "fp7", "a8", "weight_only", "fp4", "models",
+    "packed_models", "activations", "finetuning",
 )  # fmt: skip
 MEASURE_NAMES = (
     "time", "layer", "memory", "host", "training", "step", "frozen", "lora", "invariant"

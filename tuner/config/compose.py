@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,17 +12,16 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from moe.formats.registry import PLAIN
-from moe.hf.checkpoint.schemes import read_format
 from moe.hf.config.keywords import read_config, read_sizes
-from moe.hf.source import load_config
 from moe.tables.files import user_path
 from moe.tiles.gpu import INTERPRETER, Gpu
 from moe.tiles.ranking import BATCH_SIZES
 from moe.tiles.shape import Shape
 from tuner.config.fields import as_list
-from tuner.config.job import Job, Quantization, split_shape
+from tuner.config.job import Job, split_shape
 from tuner.config.limits import check_range
 from tuner.config.presets import presets
+from tuner.config.quantization import Quantization, job_format, read_quantization
 from tuner.config.schema import CONF, Config, HardwareConfig, group_files
 from tuner.config.typed import as_typed, for_hydra
 from tuner.errors import TunerError
@@ -64,13 +62,15 @@ def make_job(composed: DictConfig, choices: Mapping[str, Any], overrides: Sequen
     if config.mode == "bench" and config.bench.grid and not (model or config.hf_model):
         return compose_job([f"model={_GRID_MODEL}", *overrides])
     layer = _layer(config, model)
+    quantization = read_quantization(config)
     on_cpu = config.mode == "serve" and config.serve.device == "cpu"
-    gpu, device = (INTERPRETER, None) if on_cpu else _find_gpu(config.hw)
+    optional = config.mode == "check" and config.hw.name is None and not torch.cuda.is_available()
+    gpu, device = (INTERPRETER, None) if on_cpu or optional else _find_gpu(config.hw)
     sizes = _listed("batch_sizes", config.batch_sizes, int)
     return Job(
         model=model or config.hf_model or "custom",
         layer=layer,
-        shape=_shape(config, layer),
+        shape=_shape(config, layer, quantization),
         gpu=gpu,
         hw=_listed_name(gpu),
         device=device,
@@ -95,12 +95,13 @@ def make_job(composed: DictConfig, choices: Mapping[str, Any], overrides: Sequen
         bench=config.bench,
         serve=config.serve,
         server=config.server,
-        quantization=_quantization(config.hf_model) if config.hf_model else Quantization(),
+        quantization=quantization,
     )
 
 
 def _layer(config: Config, model: str | None) -> dict[str, Any]:
     layer = {name: value for name, value in asdict(config.model).items() if value is not None}
+    layer.pop("ships_in", None)
     if name := layer.get("router_dtype"):
         if name not in _ROUTER_DTYPES:
             raise TunerError(f"model.router_dtype={name}: use one of {', '.join(_ROUTER_DTYPES)}")
@@ -128,18 +129,9 @@ def _read_hf(source: str, overrides: dict[str, Any]) -> dict[str, Any]:
         raise TunerError(f"hf_model={source}: {message}") from error
 
 
-def _quantization(source: str) -> Quantization:
-    """It only informs the advice, so a scheme that we do not read is no obstacle."""
-    config = load_config(source)
-    scheme = config.get("quantization_config")
-    method = scheme.get("quant_method") if isinstance(scheme, dict) else None
-    with suppress(ValueError):
-        return Quantization(method, read_format(source))
-    return Quantization(method)
-
-
-def _shape(config: Config, layer: Mapping[str, Any]) -> Shape:
-    shape = split_shape(layer, config.dtype.format, config.tp, config.ep)
+def _shape(config: Config, layer: Mapping[str, Any], quantization: Quantization) -> Shape:
+    format = job_format(config, quantization)
+    shape = split_shape(layer, format, config.tp, config.ep, quantization.block(format))
     if (count := config.local_experts) is not None:
         if config.ep > 1 or not 1 <= count <= shape.total_experts:
             raise TunerError(f"local_experts={count}: use 1 to {shape.total_experts}, and no ep=")
@@ -148,7 +140,7 @@ def _shape(config: Config, layer: Mapping[str, Any]) -> Shape:
         if (block := getattr(config.dtype, name)) is None:
             continue
         if len(block) != 2 or min(block) < 0 or shape.format in map(str, PLAIN.values()):
-            raise TunerError(f"dtype.{name}={block}: give [rows,depth], for a quantised format")
+            raise TunerError(f"dtype.{name}={block}: give [rows,K], for a quantised format")
         check_range(f"dtype.{name}", *block)
         shape = replace(shape, **{name: tuple(block)})  # type: ignore[arg-type]
     if config.dtype.up_block or config.dtype.down_block:

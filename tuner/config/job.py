@@ -1,40 +1,35 @@
 """One job: a layer's shape on one GPU, and what to do with it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from moe.activations import get_activation
 from moe.formats.registry import get_format
-from moe.tables.lookup import user_folders
+from moe.tables.lookup import tables_from, user_folders
 from moe.tiles.gpu import Gpu
 from moe.tiles.ranking import BATCH_SIZES
 from moe.tiles.shape import PASSES, Shape
 from tuner.config.bench import BenchOptions
 from tuner.config.limits import MOST_BATCH_SIZES, check_range
 from tuner.config.names import MODES
+from tuner.config.quantization import Quantization
 from tuner.config.schema import ServerOptions
 from tuner.config.serve import ServeOptions
 from tuner.errors import TunerError
-from tuner.workload.batches import Workload, shard_blocks
+from tuner.workload.batches import Block, Workload, shard_blocks
 from tuner.workload.routing import check_routing
 
 _SIZES = ("hidden_size", "intermediate_size", "num_experts", "top_k")
 
 
-class Quantization(NamedTuple):
-    """What a checkpoint's config says of its experts. None where it says nothing that we read."""
-
-    method: str | None = None  # its `quant_method`
-    format: str | None = None
-
-
 @dataclass(frozen=True)
 class Job:
-    """It stands for one of tp x ep GPUs. `compose_job` makes one from overrides."""
+    """The work for one of tp x ep GPUs. `compose_job` makes it from overrides."""
 
     model: str  # the name in conf/model, the source given as `hf_model`, or "custom"
     layer: Mapping[str, Any]  # MoELayer's keyword arguments, before any split
@@ -58,12 +53,12 @@ class Job:
     replay: Path | None = None
     out: Path = Path("outputs")
     seed: int = 0
-    command: str = "python -m tuner"  # that repeats this job alone
+    command: str = "python -m tuner"  # the command that repeats this job alone
     bench: BenchOptions = field(default_factory=BenchOptions)
     serve: ServeOptions = field(default_factory=ServeOptions)
     server: ServerOptions = field(default_factory=ServerOptions)
     hints: bool = True  # whether the best tiles are also tried under cache hints
-    quantization: Quantization = field(default_factory=Quantization)  # of `hf_model`
+    quantization: Quantization = field(default_factory=Quantization)
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -113,7 +108,16 @@ class Job:
     def title(self) -> str:
         return f"{self.model} {self.format} tp={self.tp} ep={self.ep} on {self.gpu.name}"
 
-    def workload(self, device: torch.device | str | None = None) -> Workload:
+    @contextmanager
+    def selected(self) -> Iterator[None]:
+        """Meanwhile, calls run on the job's device and look their tiles up in its folders."""
+        index = -1 if self.device == "cpu" else self.device
+        with tables_from(self.layer_folders), torch.cuda.device(index):
+            yield
+
+    def workload(
+        self, device: torch.device | str | None = None, zero_points: bool = False
+    ) -> Workload:
         """Random inputs on `device`, or on the job's. "meta" allocates nothing."""
         return Workload(
             self.shape,
@@ -123,11 +127,17 @@ class Job:
             routing=self.routing,
             seed=self.seed,
             bias=self.layer.get("expert_bias", False),
+            zero_points=zero_points,
         )
 
 
-def split_shape(layer: Mapping[str, Any], format: str, tp: int = 1, ep: int = 1) -> Shape:
-    """What one of tp x ep GPUs holds of the layer with these keyword arguments."""
+def split_shape(
+    layer: Mapping[str, Any], format: str, tp: int = 1, ep: int = 1, block: Block | None = None
+) -> Shape:
+    """What one of tp x ep GPUs holds of the layer with these keyword arguments.
+
+    `block` is the whole layer's scale block, if that is not the format's usual one.
+    """
     for name in _SIZES:
         if layer.get(name) is None:
             raise TunerError(f"model.{name} is not set: pass it, or model=NAME, or hf_model=PATH")
@@ -148,7 +158,7 @@ def split_shape(layer: Mapping[str, Any], format: str, tp: int = 1, ep: int = 1)
     except ValueError as error:
         raise TunerError(f"model.activation: {error}") from error
     try:
-        blocks = shard_blocks(hidden, inner, gated, format, tp)
+        blocks = shard_blocks(hidden, inner, gated, format, tp, block)
     except ValueError as error:
         raise TunerError(f"dtype={format} tp={tp}: {error}") from error
     if layer.get("weight_on_input"):

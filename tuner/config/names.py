@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tuner.config.schema import group_files
 
-MODES = ("tune", "plan", "bench", "serve")
+MODES = ("tune", "plan", "check", "bench", "serve")
 GROUPS = ("model", "hw", "dtype")
 
 # For each override, our names with their aliases.

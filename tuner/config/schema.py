@@ -55,6 +55,7 @@ class ModelConfig:
     latent_size: int | None = None
     latent_bias: bool | None = None
     latent_norm_eps: float | None = None
+    ships_in: str | None = name_field()  # not MoELayer's: the published checkpoint's format
 
 
 @dataclass
@@ -75,8 +76,8 @@ class HardwareConfig:
 
 @dataclass
 class FormatConfig:
-    format: str = name_field("bf16")
-    # [rows, depth] under one scale, for weights that were not quantised in the format's usual way.
+    format: str | None = name_field()  # None takes the checkpoint's, or else bf16
+    # The [rows, K] under one scale, for weights that differ from the format's usual block.
     up_block: list[int] | None = counts_field()
     down_block: list[int] | None = counts_field()
 

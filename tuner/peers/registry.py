@@ -55,6 +55,8 @@ def bind_backend(name: str, job: Job, batch: Batch) -> Run:
 
 def _vllm_default(job: Job, generation: int) -> str | None:
     format = job.format
+    if format in _PLAIN and job.layer.get("expert_bias"):
+        return "triton"
     if generation == 10:
         return "flashinfer_trtllm" if format in ("bf16", "fp8", "mxfp4", "nvfp4") else None
     if generation == 8:
@@ -64,7 +66,7 @@ def _vllm_default(job: Job, generation: int) -> str | None:
     if format in (*_WEIGHT_ONLY, "mxfp4_a8"):
         return "humming"
     if format in _PLAIN:
-        return "triton" if job.layer.get("expert_bias") else "flashinfer_cutedsl"
+        return "flashinfer_cutedsl"
     if format == "fp8":
         return "flashinfer_cutlass" if job.shape.num_experts < job.shape.total_experts else "triton"
     return {"fp8_channel": "cutlass", "int4_a8": "cutlass_w4a8"}.get(format)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from moe.integrations.serving.backends import source_of
+from moe.tables.server_names import DTYPES
 from moe.tiles.shape import Shape
 from tuner.config.job import Job
 from tuner.errors import TunerError
@@ -180,11 +182,28 @@ class Target(ABC):
     def closing_lines(self) -> list[str]:
         """How to put the file to use."""
 
+    def outranked(self) -> bool:
+        """Whether a shipped, measured table would be used in place of the one that is written."""
+        return False
+
     def notes(self) -> list[str]:
         """Anything else that the console and the report should say."""
-        stored, job = self.job.quantization.format, self.job
-        if stored in (None, job.format):
-            return []
-        return [
-            f"This job is for {job.format}. For the checkpoint's own experts, add dtype={stored}."
-        ]
+        job, found = self.job, self.job.quantization
+        if found.experts and found.experts.scheme is None:
+            return [
+                f"This job is for {job.format}, since no format here holds the checkpoint's "
+                f"experts: {found.experts.declined}."
+            ]
+        if found.format not in (None, source_of(job.format)[1]):
+            whose = "The checkpoint's experts are" if found.experts else f"{job.model} ships"
+            target = " target=moe" * (job.target != "moe" and found.format not in DTYPES)
+            return [
+                f"{whose} in {found.format}, and this job is for {job.format}. For those weights, "
+                f"use dtype={found.served}{target}."
+            ]
+        if found.format != found.served == job.format and found.format:
+            return [
+                f"The checkpoint asks for fp8 activations, so the servers run it in {job.format}. "
+                f"For the table that MoELayer.from_pretrained looks up, add dtype={found.format}."
+            ]
+        return []

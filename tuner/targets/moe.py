@@ -11,7 +11,14 @@ import triton
 
 from moe.integrations.serving import NAMES
 from moe.kernels import passes
-from moe.tables.lookup import FOLDER_VARIABLE, forget, tables_from, tiles_for, tuner_command
+from moe.tables.lookup import (
+    FOLDER_VARIABLE,
+    forget,
+    tables_from,
+    tiles_for,
+    tuned_tiles,
+    tuner_command,
+)
 from moe.tables.server_names import VLLM
 from moe.tables.table import (
     Entry,
@@ -124,6 +131,12 @@ class MoeTarget(Target):
             raise TunerError(str(error)) from error
         forget()
 
+    def outranked(self) -> bool:
+        shape, gpu = self.job.shape, self.job.gpu
+        with tables_from([]):
+            shipped = (tuned_tiles(shape, tokens, gpu, name) for tokens, name in self.cells())
+            return self.job.source == "predicted" and all(shipped)
+
     def notes(self) -> list[str]:
         if (served := as_served(VLLM, self.job.shape)) == self.job.shape:
             return super().notes()
@@ -134,6 +147,11 @@ class MoeTarget(Target):
 
     def closing_lines(self) -> list[str]:
         shape = self.job.shape
+        if self.outranked():
+            return [
+                f"A table that was measured on the {self.job.gpu.name} ships for this shape, and "
+                "outranks any prediction. It is used by itself, so there is nothing to set."
+            ]
         backend = backend_for(shape.format) if as_served(VLLM, shape) == shape else None
         users = f"MoELayer or `vllm serve --moe-backend {backend}`" if backend else "MoELayer"
         return [f"To make {users} use it:", f"  {export(FOLDER_VARIABLE, self.job.folder)}"]

@@ -17,8 +17,9 @@ def run(job: "Job", started: float | None = None) -> str:
 
 def plan(job: "Job") -> str:
     """Print what `run` would work on, and return the file that it would write."""
+    from tuner.output import show
     from tuner.targets import get_target
-    from tuner.tune.report import heading, show
+    from tuner.tune.report import heading
 
     target = get_target(job)
     show(*heading(target), f"Table: {target.path()}", *target.notes())

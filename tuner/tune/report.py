@@ -12,7 +12,6 @@ from pathlib import Path
 
 from moe.tables.files import locked, read_json, write_atomically
 from tuner.config.job import Job
-from tuner.errors import printable
 from tuner.output import (
     code_block,
     code_span,
@@ -21,12 +20,14 @@ from tuner.output import (
     markdown_table,
     plain_text,
     safe_name,
+    show,
 )
 from tuner.targets.base import Choice, Result, Target
 from tuner.tune.journal import Journal, conditions
 from tuner.tune.measure import UNCHANGED
 from tuner.tune.plots import plots
 from tuner.tune.search import Race, Trial
+from tuner.tune.tile_table import LEGEND, tile_rows
 
 _SOURCES = {
     "measured": "Measured on this machine's {}.",
@@ -84,7 +85,7 @@ def heading(target: Target) -> list[str]:
 def show_progress(result: Result, done: int, total: int, started: float) -> None:
     state = f"{result.us:.1f} us" if result.us else result.source
     elapsed = time.monotonic() - started
-    print(f"[{done}/{total} {elapsed:.0f} s] T={result.cell}: {state}  {result.choice}", flush=True)
+    print(f"[{done}/{total} {elapsed:.0f} s] T={result.cell}: {state}", flush=True)
 
 
 def show_failures(race: Race, trials: Mapping[Choice, Trial]) -> None:
@@ -99,10 +100,8 @@ def publish(outcome: Outcome) -> None:
     path, rows = artifact(job, "reports", ".md"), _rows(outcome)
     findings = [*_verdict(outcome), *_effort(outcome), *_clashes(target), *target.notes()]
     versions = format_versions(conditions(target)["versions"])
-    tiles = ["Tiles", *(str(result.choice) for result in outcome.results)]
-    table = [[*row, code_span(last)] for row, last in zip(rows, tiles, strict=True)]
-    table[0][-1] = tiles[0]
-    races = [target.comparison.rows()] if target.comparison and target.comparison.ratios else []
+    tiles = tile_rows(outcome.results)
+    backends = [target.comparison.rows()] if target.comparison and target.comparison.ratios else []
     title, *facts = map(plain_text, heading(target))
     sections = [
         f"# {title}",
@@ -111,24 +110,20 @@ def publish(outcome: Outcome) -> None:
         f"- Device: {plain_text(job.gpu.name)} ({job.gpu.arch})\n- Versions: {versions}\n"
         f"- Routing: {plain_text(job.routing)}, seed {job.seed}\n"
         f"- File: {code_span(target.path().name)}",
-        markdown_table(table, figures=False),
-        *map(markdown_table, races),
+        markdown_table(rows),
+        markdown_table(tiles, figures=False),
+        LEGEND,
+        *map(markdown_table, backends),
         "\n".join(f"- {plain_text(line)}" for line in findings),
         *plots(outcome.results, job, path.with_suffix(".png")),
         code_block("\n".join(target.closing_lines())),
     ]
     write_atomically(path, "\n\n".join(sections) + "\n")
-    shown = console_table(rows).splitlines()
-    if job.source == "predicted":  # The tiles are all that a prediction finds.
-        shown = [f"{row}  {tile}" for row, tile in zip(shown, tiles, strict=True)]
-    for race in races:
-        shown += ["", *console_table(race).splitlines()]
+    shown = [*console_table(tiles, figures=False).splitlines(), LEGEND]
+    for table in (rows, *backends):
+        shown += ["", *console_table(table).splitlines()]
     files = [f"Report: {path}", f"Table ({job.source}): {target.path()}"]
     show("", *shown, "", *findings, *files, *target.closing_lines())
-
-
-def show(*lines: str) -> None:
-    print(*map(printable, lines), sep="\n", flush=True)
 
 
 def _rows(outcome: Outcome) -> list[list[str]]:
@@ -166,7 +161,8 @@ def _verdict(outcome: Outcome) -> list[str]:
         lines.append(f"{outcome.kernels} kernels were compiled for {job.gpu.arch}; none was run.")
         if done and not changed:
             lines.append("These are the default's own tiles: only measuring can find faster ones.")
-        lines.append(f"Next, measure. On a machine with that GPU, run: {_measuring(job)}")
+        if not target.outranked():
+            lines.append(f"Next, measure. On a machine with that GPU, run: {_measuring(job)}")
     elif done and not changed:
         lines.append("Tuning gained nothing: the default is as fast, within the noise, everywhere.")
     elif changed:

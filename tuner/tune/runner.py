@@ -10,6 +10,7 @@ from itertools import starmap
 from moe.tables.files import LockedError, waiting_until
 from tuner.config.job import Job
 from tuner.errors import TunerError
+from tuner.output import show
 from tuner.targets import get_target
 from tuner.targets.base import LAYER, Cell, Choice, Result, Target
 from tuner.targets.server.advice import Comparison
@@ -36,7 +37,7 @@ def tune(
 ) -> Outcome:
     """Search, write the table and the report, and print the results. Ctrl-C ends it early."""
     run = _Run(target, time.monotonic() if started is None else started, clock, Rig(target.job))
-    report.show(*report.heading(target))
+    show(*report.heading(target))
 
     async def work() -> None:
         async with run.rig.measuring.borrow(0) as worker:
@@ -61,7 +62,7 @@ def tune_together(
             async with rig.measuring.borrow(rank) as worker:
                 run = _Run(target, time.monotonic(), clock, rig, rank)
                 await run.all_cells(worker, progress=False)
-            report.show("", *report.heading(target))
+            show("", *report.heading(target))
             run.finish()
             return _summary(run.outcome)
         except (TunerError, LockedError) as error:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -88,7 +88,7 @@ class Batch:
 
 
 class Workload:
-    """One rank's weights, allocated once. On the meta device it is the same with no data."""
+    """One rank's weights, allocated once. On the meta device they take no memory."""
 
     def __init__(
         self,
@@ -100,9 +100,10 @@ class Workload:
         routing: str = "uniform",
         seed: int = 0,
         bias: bool = False,
+        zero_points: bool = False,
     ) -> None:
         self.shape, self.routing, self.seed = shape, routing, seed
-        self.device = torch.device(device)
+        self.device, self._zero_points = torch.device(device), zero_points
         self.gpu = gpu or Gpu.of(self.device)
         format = get_format(shape.format)
         self.dtype = format.dtypes[0] if format.quantize is None else torch.bfloat16
@@ -124,7 +125,7 @@ class Workload:
         self.experts, self.gate_up, self.down = self._copies[0]
 
     def batch(self, tokens: int, routing: str | None = None) -> Batch:
-        """The same draws for every caller, in any order and in any process."""
+        """Every caller gets the same draws, in any order and in any process."""
         routing = routing or self.routing
         if (tokens, routing) not in self._batches:
             self._reseed(tokens)
@@ -158,18 +159,21 @@ class Workload:
         if get_format(format).quantize is None:
             return self._normal(count, rows, depth).mul_(depth**-0.5)
         distinct = 1 if self._generator is None else min(count, _DISTINCT_EXPERTS)
-        weight = quantize(self._normal(distinct, rows, depth).mul_(depth**-0.5), format)
-        weight = _with_block(weight, self.shape.scale_block(name))
+        plain = self._normal(distinct, rows, depth).mul_(depth**-0.5)
+        options = {"zero_point": True} if self._zero_points else {}
+        weight = _quantized(plain, format, self.shape.scale_block(name), **options)
         return weight.map(lambda tensor: _repeat(tensor, count))
 
 
 @cache
-def shard_blocks(hidden: int, inner: int, gated: bool, format: str, tp: int) -> tuple[Block, Block]:
+def shard_blocks(
+    hidden: int, inner: int, gated: bool, format: str, tp: int, block: Block | None = None
+) -> tuple[Block, Block]:
     """The scale blocks of gate_up and down in one of `tp` shards of a quantised layer."""
     if get_format(format).quantize is None:
         return (0, 0), (0, 0)
     gate_up, down = (
-        quantize(torch.empty(1, *size, dtype=torch.bfloat16, device="meta"), format)
+        _quantized(torch.empty(1, *size, dtype=torch.bfloat16, device="meta"), format, block)
         for size in (((1 + gated) * inner, hidden), (hidden, inner))
     )
     if tp > 1:
@@ -190,6 +194,15 @@ def check_blocks(shape: Shape) -> None:
         )
 
 
+def _quantized(plain: Tensor, format: str, block: Block | None, **options: Any) -> QuantizedWeight:
+    """Integer formats are quantised in the block's own groups, so that each has its own scale."""
+    if block is None:
+        return quantize(plain, format, **options)
+    if format.startswith("int"):
+        options["group_size"] = block[1]
+    return _with_block(quantize(plain, format, **options), block)
+
+
 def _with_block(weight: QuantizedWeight, block: Block) -> QuantizedWeight:
     """The weight with its scales laid on another grid, as a shard or a checkpoint has them."""
     current, (_, *sizes) = as_projection(weight).block, weight.shape
@@ -205,7 +218,7 @@ def _with_block(weight: QuantizedWeight, block: Block) -> QuantizedWeight:
 
 
 def _repeat(tensor: Tensor, count: int) -> Tensor:
-    """`count` experts that take turns at being those of `tensor`."""
+    """`count` experts, which repeat those of `tensor` in order."""
     out = tensor.new_empty(count, *tensor.shape[1:])
     if not tensor.is_meta:
         for piece in out.split(len(tensor)):

@@ -148,7 +148,9 @@ def _shown(row: SheetRow) -> str:
 def _words(row: SheetRow, first: int = 0) -> list[str]:
     """A cell may hold a printed list, or numbers with spaces between. An empty one is a word."""
     word = r"""[^\s,"'\[\]()]+""" if row.delimiter == "," else r"""[^\s"'\[\]()]+"""
-    return [part for cell in row.cells[first:] for part in re.findall(word + "|^$", cell)]
+    # A spreadsheet may write -1 as (1), which must not be read as 1.
+    pattern = rf"^\(\d+\)$|{word}|^$"
+    return [part for cell in row.cells[first:] for part in re.findall(pattern, cell)]
 
 
 def _check_count(count: int) -> None:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import moe
+from moe.formats.registry import FORMATS
 from tuner.cli.arguments import translate
 from tuner.config.compose import compose_job
 from tuner.config.names import MODES
@@ -35,7 +36,7 @@ def test_every_model_makes_a_layer(model):
 
 def test_every_gpu_and_format_makes_a_job():
     gpus = [name for name in group_files("hw") if name != "auto"]
-    formats = list(group_files("dtype"))
+    formats = list(FORMATS)
     for hw, format in islice(zip(cycle(gpus), cycle(formats)), max(len(gpus), len(formats))):
         job = compose_job(["model=qwen3_30b", f"hw={hw}", f"dtype={format}", "batch_sizes=7"])
         assert (job.hw, job.format, job.batch_sizes) == (hw, format, (7,))
@@ -117,7 +118,7 @@ def test_a_config_that_no_layer_fits_still_gives_a_plan(command, tmp_path):
     config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     status, out, _ = command(f"model={tmp_path} hw=b300 mode=plan")
-    assert status == 0 and "E=8,N=256,device_name=NVIDIA_B300" in out and "add dtype=fp8" in out
+    assert status == 0 and "E=8,N=256,device_name=NVIDIA_B300" in out and "dtype=fp8,block" in out
 
 
 @pytest.mark.parametrize("target", ["moe", "vllm", "sglang"])
@@ -138,9 +139,15 @@ def test_a_broken_preset_gets_one_line(command, tmp_path, text, message):
     assert status == 1 and err.count("\n") == 1 and message in err
 
 
+def test_the_version_is_ours_with_torchs_and_tritons(command):
+    status, out, _ = command("--version")
+    assert status == 0 and out.startswith(f"moe {moe.__version__}, with torch {torch.__version__}")
+    assert "triton 3." in out
+
+
 def test_the_help_explains_modes_and_targets_and_its_examples_are_valid(command):
     status, out, _ = command("--help")
-    assert status == 0 and "Config file not found" in out
+    assert status == 0 and "Config file not found" in out and "latent_norm_eps" not in out
     assert all(re.search(rf"^  {name} +[A-Za-z]", out, re.M) for name in (*MODES, *TARGETS))
     for example in re.findall(r"^  python -m tuner (.*?)(?:  |$)", out, re.M):
         if "--" not in example and "hf_model" not in example:
@@ -160,6 +167,6 @@ def test_a_prediction_compiles_for_the_absent_gpu_and_says_what_it_is(tmp_path):
     for text in (done.stdout, report.read_text()):
         assert "not measured" in text and f"MOE_TUNED_CONFIG_FOLDER={table.parent}" in text
         assert "kernels were compiled for sm_100" in text and "\n0 kernels" not in text
-        assert "Predicted us" in text and "up: " in text and "Speed-up" not in text
-        assert not re.search(r"\d\.\d+x\b", text)
+        assert "Predicted us" in text and "Tile M x N x K" in text and "Speed-up" not in text
+        assert not re.search(r"\d\.\d+x\b| w\d s\d", text) and text.count(" down ") == 1
         assert "run: python -m tuner model=qwen3_235b dtype=fp8 batch_sizes=1" in text

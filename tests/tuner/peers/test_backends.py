@@ -1,6 +1,7 @@
 """vLLM's other back ends. Without a GPU, their kernels are stand-ins with the same signatures."""
 
 import itertools
+import json
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import create_autospec
@@ -10,17 +11,20 @@ import torch
 import torch.nn.functional as F
 
 from moe.tiles.gpu import Gpu
+from tests.support.processes import run_python
+from tuner.config.bench import PEER_NAMES
 from tuner.config.compose import compose_job
 from tuner.peers import base
 from tuner.peers.backends import flashinfer, marlin, triton_kernels
 from tuner.peers.backends.common import vllm_module
 from tuner.peers.base import NotApplicableError
-from tuner.peers.registry import bind_backend, default_backend
+from tuner.peers.registry import PEERS, bind_backend, default_backend
 
 SMALL = [
     *("model.hidden_size=256", "model.intermediate_size=128", "model.num_experts=4"),
     *("model.top_k=2", "hw=h100"),
 ]
+E2M1 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
 def small_job(overrides=""):
@@ -35,21 +39,21 @@ def mix(x, ids, topk_weights, expert):
     )
 
 
-@pytest.mark.parametrize(
-    ("overrides", "name"),
-    [
-        ("model=qwen3_30b hw=h100", "flashinfer_cutedsl"),
-        ("model=qwen3_30b hw=h100 dtype=fp8", "triton"),
-        ("model=qwen3_30b hw=h200 dtype=fp8 ep=2", "flashinfer_cutlass"),
-        ("model=qwen3_30b hw=h100 dtype=int4", "humming"),
-        ("model=qwen3_30b hw=a100 dtype=int4", "marlin"),
-        ("model=gpt_oss_20b hw=h100 dtype=mxfp4", "triton_kernels"),
-        ("model=qwen3_30b hw=b200", "flashinfer_trtllm"),
-        ("model=qwen3_30b hw=mi300x", None),
-    ],
-)
-def test_vllms_own_choice(overrides, name):
-    assert default_backend(compose_job(overrides.split())) == name
+@pytest.mark.vllm
+def test_vllms_own_choice():
+    """The tuner's advice rests on its table of defaults, which vLLM's own oracles must confirm."""
+    output = run_python("-m", "tests.tuner.peers.oracles", CUDA_VISIBLE_DEVICES="")
+    picks = json.loads(output.splitlines()[-1])
+    assert len(picks) > 30
+    assert not {job: pair for job, pair in picks.items() if pair[0] != pair[1]}
+
+
+def test_where_vllms_choice_is_not_known_none_is_claimed():
+    assert default_backend(compose_job(["model=qwen3_30b", "hw=mi300x"])) is None
+
+
+def test_the_benchmarks_offer_every_peer():
+    assert set(PEERS) <= set(PEER_NAMES)
 
 
 @pytest.mark.parametrize(
@@ -152,36 +156,67 @@ def test_cutlass_is_given_each_weight_with_its_scales(monkeypatch, format):
 @pytest.mark.parametrize(
     "overrides", ["dtype=int8", "dtype=int4", "dtype=mxfp4 model.hidden_size=320"]
 )
-def test_marlins_own_checks_accept_the_weights(monkeypatch, overrides):
+def test_marlin_is_given_our_weights_in_its_own_layout(monkeypatch, overrides):
+    """Its GEMM is replaced by one that undoes vLLM's permutations, and the rest is vLLM's code."""
+    utils = vllm_module("quantization.utils.marlin_utils")
+    module = vllm_module("fused_moe.experts.marlin_moe")
+    ops, fp4 = marlin._vllm("_custom_ops"), "mxfp4" in overrides
+
     def repack(b_q_weight, size_k, size_n, num_bits, **_):
         assert b_q_weight.shape[-2:] == (size_k * num_bits // 32, size_n)
         return b_q_weight.reshape(*b_q_weight.shape[:-2], size_k // 16, -1)
 
-    def rows(hidden_states, num_topk, **_):
-        return hidden_states.repeat_interleave(num_topk, 0)
+    def dequantized(words, permuted, kind, n, k):
+        shifts = torch.arange(0, 32, kind.size_bits)[:, None]
+        codes = (words.view(-1, 1, n) >> shifts & 2**kind.size_bits - 1).view(k, n)
+        places = torch.arange(permuted.numel()).view(permuted.shape)
+        group = k // len(permuted)
+        places = utils.marlin_permute_scales(places, k, n, group)
+        if fp4:
+            places = places.view(-1, 4)[:, [0, 2, 1, 3]]
+        scales = torch.empty(permuted.numel())
+        scales[places.flatten()] = permuted.float().flatten()
+        values = E2M1[codes] if fp4 else codes - kind.bias
+        return values * scales.view(-1, n).repeat_interleave(group, 0)
 
-    ops, module = marlin._vllm("_custom_ops"), vllm_module("fused_moe.experts.marlin_moe")
+    def gemm(*args, top_k, mul_topk_weights, b_q_type, size_n, size_k, **_):
+        rows, out, words, _, scales, *_, ids, _, _, topk_weights = args
+        for slot, expert in enumerate(ids.flatten().tolist()):
+            weight = dequantized(words[expert], scales[expert], b_q_type, size_n, size_k)
+            factor = topk_weights.flatten()[slot] if mul_topk_weights else 1
+            out[slot] = rows[slot // top_k].float() @ weight * factor
+        return out
+
+    def activate(activation, out, rows, **_):
+        gate, up = rows.chunk(2, -1)
+        out.copy_(F.silu(gate) * up)
+
     for owner, name, function in (
         (ops, "gptq_marlin_repack", repack),
         (ops, "gptq_marlin_moe_repack", repack),
+        (ops, "moe_wna16_marlin_gemm", gemm),
         (ops, "moe_sum", lambda rows, out: torch.sum(rows, 1, out=out)),
-        (module, "_fused_marlin_moe", rows),
-        (module, "moe_align_block_size", lambda *_, **__: (None,) * 3),
-        (vllm_module("quantization.utils.marlin_utils"), "get_marlin_workspace", None),
+        (module, "apply_moe_activation", activate),
+        (module, "moe_align_block_size", lambda ids, *_, **__: (ids, None, None)),
+        (utils, "get_marlin_workspace", None),
     ):
         monkeypatch.setattr(
             owner, name, create_autospec(getattr(owner, name), side_effect=function)
         )
     job = small_job(overrides)
-    batch = job.workload("cpu").batch(9)
-    assert torch.equal(bind_backend("marlin", job, batch)(0), 2 * batch.calls[0].x)
+    batch = job.workload("cpu").batch(3)
+    assert batch.error(bind_backend("marlin", job, batch)) < 0.008
 
 
 @pytest.mark.gpu
 @pytest.mark.vllm
 @pytest.mark.parametrize(
     ("name", "format"),
-    [("cutlass", "fp8_channel"), ("humming", "int4"), ("triton_kernels", "mxfp4")],
+    [
+        ("cutlass", "fp8_channel"),
+        *[("humming", format) for format in ("int4", "nvfp4")],
+        ("triton_kernels", "mxfp4"),
+    ],
 )
 def test_a_back_end_is_right_under_expert_parallelism(name, format):
     job = replace(small_job(f"dtype={format} ep=2"), gpu=Gpu.of(torch.device("cuda")))

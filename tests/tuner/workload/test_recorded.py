@@ -43,6 +43,7 @@ def test_recorded_routing_sends_all_tokens_to_two_experts(tmp_path, name):
         ("1,0\n2", "line 2"),
         ("0,1\n2,3", "may be a token or pandas' default heading"),
         ("Layer 3\n0 1\n2 3", "line 2 is '0 1', which may be a token"),
+        ("2,3\n2,(1)", "line 2"),
         ("1,x\n2,3", "line 1 is '1,x'"),
         ("nan,1,2\n0,1", "line 1"),
         ("nan,1\n0,1", "line 1"),

@@ -1,4 +1,4 @@
-"""Humming's indexed GEMMs, which vLLM runs for weight-only formats on Hopper."""
+"""Humming's indexed GEMMs, which vLLM runs on Hopper for 4-bit and other narrow weights."""
 
 import json
 import math
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moe.formats.base import Projection
+from moe.integrations.serving.backends import source_of
 from tuner.config.job import Job
 from tuner.peers.backends import common
 from tuner.peers.backends.common import vllm_module
@@ -24,6 +25,8 @@ _TYPES = {
     "nvfp4": ("float4e2m1", "float8e4m3"),
     "mxfp8": ("float8e4m3", "float8e8m0"),
 }
+_WITH_FP8 = ("mxfp4_a8", "int4_a8")
+_FP8_GROUP = 128
 _COMPUTE = {"use_batch_invariant": False, "use_f16_accum": False, "gemm_type": "indexed"}
 _LOCKS_PER_MULTIPROCESSOR = 8
 
@@ -33,24 +36,26 @@ class _Matrix(NamedTuple):
     tensors: dict[str, Tensor]
     rules: list[Any]  # (fewest rows, most rows, tile)
     columns: int
+    input_dtype: torch.dtype
 
     def tile(self, rows: int) -> dict[str, Any]:
         return next(tile for fewest, most, tile in self.rules if fewest < rows <= most)
 
 
 def check(job: Job) -> None:
-    require_layer(job, _TYPES, VLLM_ACTIVATIONS)
+    require_layer(job, [*_TYPES, *_WITH_FP8], VLLM_ACTIVATIONS)
     shape = job.shape
     sides = (shape.hidden_size, shape.up_block[1]), (shape.intermediate_size, shape.down_block[1])
     fits = all(depth % max(32, group) == 0 and not 0 < group < 16 for depth, group in sides)
     require(fits, "its tiles do not fit these sizes or scale groups")
     require(job.gpu.capability >= 80, "it needs an NVIDIA GPU from Ampere on")
+    require(job.gpu.has_fp8 or job.format not in _WITH_FP8, "fp8 activations need fp8 units")
     require_package("humming", "Humming")
     require_package("vllm", "vLLM, whose sort and sum it runs between,")
 
 
 def entries(job: Job, batch: Batch) -> Entries:
-    """Its tiles come from rules. Given only the one for this token count, it compiles no other."""
+    """Humming picks tiles by rule. It is given only this token count's, to compile no other."""
     check(job)
     align = vllm_module("fused_moe.moe_align_block_size").moe_align_block_size
     weigh = vllm_module("fused_moe.moe_fused_mul_sum").moe_fused_mul_sum
@@ -63,18 +68,22 @@ def entries(job: Job, batch: Batch) -> Entries:
     heights = [tile["block_shape"][0] for tile in tiles]
     locks = x.new_zeros(job.gpu.multiprocessors * _LOCKS_PER_MULTIPROCESSOR, dtype=torch.int32)
     shared = {"locks": locks, "compute_config": _COMPUTE, "valid_shape_m": local_rows}
-    # Then the activation skips the rows of other ranks' experts.
+    # With a scatter index, the activation skips the rows of other ranks' experts.
     scatters = expert_map is not None and rows > 2 * job.gpu.multiprocessors
 
     def sort(ids: Tensor, height: int, scatter: bool = False) -> tuple[Tensor, ...]:
         options = {"ignore_invalid_experts": True, "return_scatter_idx": scatter}
         return align(ids, height, shape.total_experts, expert_map, **options)
 
-    def multiply(matrix: _Matrix, tile: Any, inputs: Tensor, top_k: int, plan: Any) -> Tensor:
+    def multiply(
+        matrix: _Matrix, tile: Any, inputs: Tensor, top_k: int, plan: Any, scales: Any = None
+    ) -> Tensor:
+        """If the matrix takes fp8 and `inputs` have 16 bits, Humming quantises them first."""
         out = x.new_empty(rows, matrix.columns)
         forward.humming_forward(
             matrix.config,
             inputs=inputs,
+            input_scale=scales,
             outputs=out,
             top_k=top_k,
             tuning_config=json.dumps([[0, 2**30, tile]]),
@@ -88,14 +97,15 @@ def entries(job: Job, batch: Batch) -> Entries:
         (ids, topk_weights), (gate_up, down) = batch.calls[index].routing, weights[index]
         first = sort(ids, heights[0], scatters)
         second = first if heights[0] == heights[1] else sort(ids, heights[1])
-        hidden, *_ = forward.may_process_input(
+        hidden, by_group, by_token = forward.may_process_input(
             down.config,
             inputs=multiply(gate_up, tiles[0], x, shape.top_k, first),
-            outputs=x.new_empty(rows, shape.intermediate_size),
+            outputs=x.new_empty(rows, shape.intermediate_size, dtype=down.input_dtype),
             **({"layout": "scatter", "scatter_idx": first[3]} if scatters else {}),
             **activation,
         )
-        parts, out = multiply(down, tiles[1], hidden, 1, second), torch.empty_like(x)
+        scales = by_token if by_group is None else by_group
+        parts, out = multiply(down, tiles[1], hidden, 1, second, scales), torch.empty_like(x)
         weigh(parts.view(*ids.shape, -1), topk_weights, out, ids, expert_map)
         return out
 
@@ -106,32 +116,55 @@ def _convert(call: Call) -> tuple[_Matrix, _Matrix]:
     gate_up = call.experts.gate_up
     assert gate_up.scales is not None
     values, scales = (common.in_vllm_order(t, call) for t in (gate_up.values, gate_up.scales))
-    return _matrix(gate_up._replace(values=values, scales=scales)), _matrix(call.experts.down)
+    gate_up, group = gate_up._replace(values=values, scales=scales), _input_group(call.experts.down)
+    return _matrix(gate_up, group), _matrix(call.experts.down, group)
 
 
-def _matrix(weights: Projection) -> _Matrix:
+def _input_group(down: Projection) -> int | None:
+    """How many fp8 activations share a scale, where 0 is a whole token; None for 16 bits.
+
+    vLLM gives Humming groups of 128 beside mxfp4 weights, and whole tokens beside int4 weights.
+    """
+    if down.format.name not in _WITH_FP8:
+        return None
+    whole = all(size % _FP8_GROUP == 0 for size in down.shape[1:])
+    return _FP8_GROUP if down.format.name == "mxfp4_a8" and whole else 0
+
+
+def _matrix(weights: Projection, input_group: int | None) -> _Matrix:
     (experts, columns, depth), scales = weights.shape, weights.scales
     assert scales is not None
     dtypes = import_module("humming.dtypes")
-    value_type, scale_type = (getattr(dtypes, name) for name in _TYPES[weights.format.name])
+    schemas, types = import_module("humming.schema"), _TYPES[source_of(weights.format.name)[1]]
+    value_type, scale_type = (getattr(dtypes, name) for name in types)
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
     elif scale_type == dtypes.bfloat16:
         scales = scales.bfloat16()
     tensors = {"weight": common.unsigned_codes(weights.values), "weight_scale": scales.clone()}
     if weights.global_scales is not None:
-        tensors["weight_scale_2"] = weights.global_scales.flatten(1)
-    schema = import_module("humming.schema").HummingWeightSchema(
+        tensors["weight_scale_2"] = weights.global_scales.flatten()
+    schema = schemas.HummingWeightSchema(
         b_dtype=value_type,
         bs_dtype=scale_type,
         weight_scale_group_size=weights.block[1],
         weight_scale_2_type=None if weights.global_scales is None else "tensor",
     )
+    inputs, input_dtype = None, torch.bfloat16
+    if input_group is not None:
+        input_dtype = torch.float8_e4m3fn
+        inputs = schemas.HummingInputSchema(
+            a_dtype=dtypes.float8e4m3,
+            input_scale_group_size=input_group,
+            input_scale_dtype=dtypes.float32,
+            input_quant_mode="dynamic_group" if input_group else "dynamic_token",
+        )
     config, tensors = import_module("humming.transform").prepare_and_transform_humming_tensors(
         tensors,
         columns,
         depth,
         schema,
+        input_schema=inputs,
         num_experts=experts,
         pad_n_to_multiple=256,  # as vLLM pads
         pad_k_to_multiple=128,
@@ -140,4 +173,4 @@ def _matrix(weights: Projection) -> _Matrix:
     )
     indexed = import_module("humming.config").GemmType.INDEXED
     rules = import_module("humming.tune").get_heuristics_config(config, gemm_type=indexed)
-    return _Matrix(config, tensors, rules, columns)
+    return _Matrix(config, tensors, rules, columns, input_dtype)
