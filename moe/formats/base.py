@@ -28,12 +28,12 @@ class Scaling(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """How the `hopper_swap` kernel widens a format. See `moe.formats.device.pairs`."""
+    """How the Hopper kernels dequantise a format. See `moe.formats.device.pairs`."""
 
     widen: Any
     gain: float  # on the outputs, under bf16 activations
-    # The format stores each thread's words apart, in three planes. `widen(*planes, PTX)` takes
-    # each as [rows, depth / 32, 4], and gives exact bf16 pairs [rows, depth / 2].
+    # The format stores each thread's words apart, in three planes. `widen(*planes, PTX)` takes a
+    # word of each, and gives four exact bf16 pairs, which lie 8 weights apart in the row.
     by_lane: bool = False
 
 

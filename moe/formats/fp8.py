@@ -8,7 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.formats.base import Extent, Format, Fp8Activations, Quads, Scaling, block_size, spread
+from moe.formats.base import (
+    Extent,
+    Format,
+    Fp8Activations,
+    Pairs,
+    Quads,
+    Scaling,
+    block_size,
+    spread,
+)
 from moe.formats.device.bits import widen_floats
 from moe.formats.device.operands import (
     Block,
@@ -23,6 +32,7 @@ from moe.formats.device.operands import (
     product,
     weight_rows,
 )
+from moe.formats.device.pairs import LIFT, pick_bytes, small_floats
 from moe.formats.device.scaled import load_widened, widening_step
 from moe.formats.packing import magnitudes
 
@@ -55,6 +65,14 @@ def widen_fp8(stored: tl.tensor, zeros: tl.tensor, w: Matrix, DTYPE: tl.constexp
     else:
         weights = widen_floats(stored, 8, 3, 8 if w.fnuz else 7, DTYPE, w.ptx)
     return weights
+
+
+@triton.jit
+def _widen_pairs(
+    words: tl.tuple, lane: tl.tensor, zeros: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    codes = pick_bytes(words[0], words[1], 0x9180 + 0x2222 * lane)
+    return small_floats(codes, 8, 3, 7, factors, DTYPE)
 
 
 @triton.jit
@@ -111,6 +129,7 @@ def add_block_scaled(
     return acc + partial * scales
 
 
+PAIRS = Pairs(_widen_pairs, 2.0**120 / LIFT)
 FP8 = Format(
     "fp8",
     8,
@@ -119,6 +138,7 @@ FP8 = Format(
     widening_step,
     fp8=Fp8Activations(_fp8_step, quads=Quads(None)),
     widen=widen_fp8,
+    pairs=PAIRS,
     widening_cost=2.0,
     block=(BLOCK, BLOCK),
     scaling=Scaling(_block, "[E, rows / 128, depth / 128] rounded up, or a finer power of two"),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moe.formats.base import Extent, Format, Fp8Activations, Scaling
 from moe.formats.device.scaled import load_widened, widening_step
-from moe.formats.fp8 import DTYPES, quantize_blocks, unscaled_step, widen_fp8
+from moe.formats.fp8 import DTYPES, PAIRS, quantize_blocks, unscaled_step, widen_fp8
 
 
 def _quantize(
@@ -41,6 +41,7 @@ FP8_TENSOR = Format(
     widening_step,
     fp8=Fp8Activations(unscaled_step),
     widen=widen_fp8,
+    pairs=PAIRS,
     widening_cost=2.0,
     block=(0, 0),
     scaling=Scaling(

@@ -5,11 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.formats.base import Format, Pairs, Scaling
+from moe.formats.base import Format, Scaling
 from moe.formats.device.operands import Block, Matrix, Rows
-from moe.formats.device.pairs import LIFT, pick_bytes, small_floats
 from moe.formats.device.scaled import load_widened, microscaled_step, widening_step
-from moe.formats.fp8 import LARGEST, widen_fp8
+from moe.formats.fp8 import LARGEST, PAIRS, widen_fp8
 from moe.formats.mxfp4 import GROUP, exponent_scales, scale_down
 from moe.formats.packing import groups_up_to
 
@@ -21,14 +20,6 @@ def _quantize(weight: Tensor) -> dict[str, Tensor]:
 
 def _dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
     return values.float() * exponent_scales(scales)
-
-
-@triton.jit
-def _widen_pairs(
-    words: tl.tuple, lane: tl.tensor, zeros: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr
-) -> tl.tensor:
-    codes = pick_bytes(words[0], words[1], 0x9180 + 0x2222 * lane)
-    return small_floats(codes, 8, 3, 7, factors, DTYPE)
 
 
 @triton.jit
@@ -49,7 +40,7 @@ MXFP8 = Format(
     load_widened,
     _step,
     widen=widen_fp8,
-    pairs=Pairs(_widen_pairs, 2.0**120 / LIFT),
+    pairs=PAIRS,
     widening_cost=2.3,
     block=(1, GROUP),
     scaling=Scaling(

@@ -22,7 +22,7 @@ from moe.formats.device.operands import (
     weight_rows,
 )
 from moe.formats.device.pairs import keep_and_flip, pick_bytes, signed
-from moe.formats.device.quads import SPAN, stack
+from moe.formats.device.quads import SPAN
 from moe.formats.device.scaled import add_fp8_product, by_group, load_groups, widen_stored
 from moe.formats.int4 import INT4
 from moe.formats.mxfp4 import GROUP, MXFP4
@@ -74,7 +74,7 @@ def _int4_step(
 @triton.jit
 def _unpack_mxfp4(
     words: tl.tuple, exponents: tl.tensor, zeros: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tuple, tl.tensor]:
     used = (words[0] | words[1] | words[2] | words[3]) & 0x77777777 != 0
     exponents = tl.where(used, exponents, 0)
     top = tl.max(exponents, 1)
@@ -88,7 +88,7 @@ def _unpack_mxfp4(
         signs = pick_bytes(word << 4, word, 0x5140 + 0x2222 * (index % 2))
         sizes = pick_bytes(low, high, (word & 0x77777777) >> 16 * (index % 2))
         quads += (keep_and_flip(signs, signed(0x80808080), sizes),)
-    return stack(quads), _power_of_two(top) * (1 / 64)
+    return quads, _power_of_two(top) * (1 / 64)
 
 
 @triton.jit
@@ -117,7 +117,7 @@ def _offset_quad(codes: tl.tensor, zeros: tl.tensor) -> tl.tensor:
 @triton.jit
 def _unpack_int4(
     words: tl.tuple, scales: tl.tensor, zeros: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tuple, tl.tensor]:
     quads: tl.tuple = ()
     for index in tl.static_range(8):
         word = words[index // 2]
@@ -127,7 +127,7 @@ def _unpack_int4(
         else:
             codes = pick_bytes(word, word >> 4, 0x5140 + 0x2222 * (index % 2)) & 0x0F0F0F0F
             quads += (_offset_quad(codes, zeros[:, None] * 0x01010101),)
-    return stack(quads), scales * (-1.0 if zeros is None else -512.0)
+    return quads, scales * (-1.0 if zeros is None else -512.0)
 
 
 MXFP4_A8 = replace(

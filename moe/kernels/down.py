@@ -48,6 +48,12 @@ def project_and_combine(
     tile: Tile,
     out: Tensor | None = None,
 ) -> Tensor:
-    """[T*k, I] -> [T, H] in one launch, for a `vector` tile."""
+    """[T*k, I] -> [T, H] in one launch, for a tile that `combines`."""
     a, w = prepare(hidden, weights, 1, tile, context.gpu)
-    return vector.project_down(a.data, w, topk_weights, context, tile, out)
+    if out is None:
+        out = a.data.new_empty(len(context.plan.ids), context.shape.hidden_size)
+    if tile.kind.gluon:
+        hopper.run("project_and_combine", a, w, topk_weights, out, context, tile)
+    else:
+        vector.project_down(a.data, w, topk_weights, out, context, tile)
+    return out

@@ -72,17 +72,17 @@ def project_up(
     """
     parts = 2 if activation.gated and not interleaved else 1
     a, w = prepare(Rows(x), weights, parts, tile, context.gpu)
-    if not tile.kind.matrix_units:
-        return Rows(vector.project_up(x, w, activation, context, tile))
-    quantizes = group == tile.block_n // (1 + activation.gated)
+    quantizes = tile.kind.matrix_units and group == tile.block_n // (1 + activation.gated)
     if tile.kind.warp_specialized:  # It stages one type of output, and half a tile at a time.
         quantizes &= activation.gated and saved is None and not tile.kind.swapped
     dtype: torch.dtype = context.gpu.fp8_dtype if quantizes else x.dtype
     sizes = context.plan.ids.numel(), context.shape.intermediate_size
     values = x.new_empty(sizes, dtype=dtype) if out is None else out
     hidden = fp8_rows(values, group) if quantizes else Rows(values)
-    if tile.kind.warp_specialized:
+    if tile.kind.gluon:
         hopper.run("project_up", a, w, hidden, saved, activation, context, tile)
+    elif not tile.kind.matrix_units:
+        vector.project_up(x, w, values, activation, context, tile)
     else:
         epilogue = _Activate(_write, hidden, saved, activation.value, tl.constexpr(interleaved))
         grouped_matmul(a, w, epilogue, context, tile, gathers=True)

@@ -205,33 +205,24 @@ def _down_kernel(
 
 
 def project_up(
-    x: Tensor, w: Matrix, activation: Activation, context: PassContext, tile: Tile
-) -> Tensor:
+    x: Tensor, w: Matrix, hidden: Tensor, activation: Activation, context: PassContext, tile: Tile
+) -> None:
     """[T, H] -> [T*k, I], in the pairs' order."""
-    ids, width = context.plan.ids, context.shape.intermediate_size
-    hidden, count = x.new_empty(ids.numel(), width), ids.numel()
+    ids, (count, width) = context.plan.ids, hidden.shape
     programs = count * cdiv(width * w.parts.value, tile.block_n)
     args = (x, w, ids, hidden, count, activation.value, *_sizes(w, context, tile))
     launch(_up_kernel, (programs,), context.gpu, *args, num_warps=tile.num_warps, num_stages=1)
-    return hidden
 
 
 def project_down(
-    hidden: Tensor,
-    w: Matrix,
-    topk_weights: Tensor,
-    context: PassContext,
-    tile: Tile,
-    out: Tensor | None = None,
-) -> Tensor:
+    hidden: Tensor, w: Matrix, topk_weights: Tensor, out: Tensor, context: PassContext, tile: Tile
+) -> None:
     """[T*k, I] -> [T, H], weighted and summed."""
     ids, width = context.plan.ids, context.shape.hidden_size
-    out = hidden.new_empty(len(ids), width) if out is None else out
     programs = len(ids) * cdiv(width, tile.block_n)
     lead = vector_prefetch_sizes(w, context, tile)
     args = (hidden, w, ids, topk_weights, out, len(ids), *lead, *_sizes(w, context, tile))
     launch(_down_kernel, (programs,), context.gpu, *args, num_warps=tile.num_warps, num_stages=1)
-    return out
 
 
 def _sizes(w: Matrix, context: PassContext, tile: Tile) -> tuple[object, ...]:

@@ -18,7 +18,7 @@ from moe.tables.lookup import tiles_for, token_counts
 from moe.tiles.frozen import frozen_thresholds, frozen_tiles
 from moe.tiles.gpu import Gpu
 from moe.tiles.invariant import WITHOUT_MATRIX_UNITS, invariant_tiles
-from moe.tiles.kinds import UNSORTED, WARP_SPECIALIZED
+from moe.tiles.kinds import GLUON, UNSORTED
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile, Tiles
 
@@ -188,7 +188,7 @@ def _run(
         try:
             return attempt()
         except HopperUnavailableError as error:
-            _unbuildable.update(WARP_SPECIALIZED)
+            _unbuildable.update(GLUON)
             warnings.warn(f"{error}; using the portable kernels, which are slower", stacklevel=2)
             return attempt()
 

@@ -28,6 +28,7 @@ def candidates(name: str, shape: Shape, gpu: Gpu) -> tuple[Tile, ...]:
         tiles = [*_weight_gradient(), *_hopper(name, 64)]
     else:
         tiles = [*_matrix(name, shape, gpu), *_hopper_swap(name, shape, gpu), *_vector(name, shape)]
+        tiles += _hopper_vector(name, shape)
     tiles += blackwell.tiles(name, shape, gpu)
     return tuple(tile for tile in dict.fromkeys(tiles) if not refusal(name, tile, shape, 1, gpu))
 
@@ -176,6 +177,8 @@ def _hopper_swap(name: str, shape: Shape, gpu: Gpu) -> Iterator[Tile]:
             blocks += [(8, 128, 256, 2), (32, 128, 256, 3), (64, 128, 256, 2)]
         else:
             blocks.append((16, 128, 256, 2))
+    if format.fp8 is not None and bits == 8:  # Only few rows gain from not quantising.
+        blocks = [(16, 128, 128, 2), (16, 128, 256, 2)]
     yield from _deepest(name, shape, gpu, blocks, widen=format.fp8 is not None)
 
 
@@ -192,6 +195,20 @@ def _deepest(
                 if m == 128:
                     yield replace(tile, group_m=8)
                 break
+
+
+def _hopper_vector(name: str, shape: Shape) -> Iterator[Tile]:
+    """The steps that are loaded together cover K in even parts, with few idle threads."""
+    chunk, depth = FORMATS[shape.format].chunk, shape.gemm(name).depth
+    most_slots = 1 if name == "up" else min(1 << (shape.top_k - 1).bit_length(), 8)
+    for slots, warps, rows in product({1, most_slots}, (1, 2, 4, 8), (4, 8)):
+        step = 32 * warps * chunk // slots
+        steps = -(-depth // step)
+        if (steps * step > 1.2 * depth and warps > 1) or (slots == 1 < most_slots and step > depth):
+            continue
+        for most in {1, 4} if steps <= 8 else {4}:
+            stages = min(range(most, 0, -1), key=lambda n, steps=steps: -steps % n)  # type: ignore[misc]
+            yield Tile(slots, rows, step, 1, warps, stages, kernel="hopper_vector")
 
 
 def _vector(name: str, shape: Shape) -> Iterator[Tile]:

@@ -97,7 +97,7 @@ def predict_us(tiles: Tiles, shape: Shape, tokens: int, gpu: Gpu) -> float:
     us = sum(gemm_us(name, tile, shape, tokens, gpu) for name, tile in tiles.items())
     if any(tile.sorts for tile in tiles.values()):
         us += _SORT_US * (1 + tokens * shape.top_k / 2048) ** 0.5
-    elif (tiles["up"].kernel, tiles["down"].kernel) == ("direct", "vector"):
+    elif tiles["up"].kind.matrix_units and tiles["down"].kind.combines:
         us += _MIXED_US
     return us
 

@@ -25,19 +25,19 @@ SPARE_BIT = tl.constexpr(6)
 
 
 @triton.jit
-def _quads(words: tl.tuple) -> tl.tensor:
-    """Seven words [rows, n] as eight of four codes each, [rows, 8, n]."""
+def _quads(words: tl.tuple) -> tl.tuple:
+    """Seven words as eight, of four codes each."""
     carried = words[6] << 1 & signed(0x80808080)
     for bit in tl.static_range(SPARE_BIT):
         carried |= words[bit] >> SPARE_BIT - bit & 0x01010101 << bit
     quads: tl.tuple = ()
     for carrier in tl.static_range(CARRIERS):
         quads += (words[carrier] & signed(0xBFBFBFBF),)
-    return stack(quads + (carried,))  # noqa: RUF005 - Triton 3.6 has no starred expressions.
+    return quads + (carried,)  # noqa: RUF005 - Triton 3.6 has no starred expressions.
 
 
 @triton.jit
-def unpack(words: tl.tuple, scales: tl.tensor, zeros: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def unpack(words: tl.tuple, scales: tl.tensor, zeros: tl.tensor) -> tuple[tl.tuple, tl.tensor]:
     """`Quads.unpack`."""
     return _quads(words), scales
 
@@ -67,7 +67,7 @@ def _load_codes(
             if not w.even_depth or TILE.block_k < 128:
                 mask = mask & ((k // 128 + lanes // 4) * 128 + 16 * carrier < w.depth)
             words += (tl.load(starts + 4 * carrier * w.stride_depth, mask, 0),)
-        quads = _quads(words).reshape(ROWS, 8, SPANS, 4).permute(0, 2, 1, 3)
+        quads = stack(_quads(words)).reshape(ROWS, 8, SPANS, 4).permute(0, 2, 1, 3)
         if TILE.block_k < 128:  # The step takes its part of a whole span.
             PARTS: tl.constexpr = 128 // TILE.block_k
             wanted = tl.arange(0, PARTS)[None, :, None] == k % 128 // TILE.block_k

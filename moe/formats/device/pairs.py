@@ -1,6 +1,6 @@
 """Two 16-bit floats in one int32, as the matrix units take them. NVIDIA only, unless noted.
 
-The `hopper_swap` kernel widens weights in this form, through a format's `Pairs.widen`:
+The Hopper kernels dequantise weights in this form, through a format's `Pairs.widen`:
 
     widen(words, lane, zeros, factors, DTYPE) -> pairs [rows, depth / 8, 4]
 
@@ -106,6 +106,24 @@ def as_floats(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """[rows, n] -> [rows, 2n], on any GPU."""
     low, high = apart(pairs, DTYPE)
     return tl.join(low, high).reshape(pairs.shape[0], 2 * pairs.shape[1])
+
+
+@triton.jit
+def scale_fp16(pairs: tl.tensor, scales: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """fp16 `pairs` times fp32 `scales`, which were stored in the type STORED."""
+    if tl.float16 == STORED or STORED.is_int():
+        scaled = multiply(pairs, pair_of(scales, scales, tl.float16), tl.float16)
+    else:  # fp16 would lose the digits of a small scale that is stored with a wider exponent.
+        low, high = apart(pairs, tl.float16)
+        scaled = pair_of(low.to(tl.float32) * scales, high.to(tl.float32) * scales, tl.float16)
+    return scaled
+
+
+@triton.jit
+def in_row_order(pairs: tl.tuple) -> tl.tensor:
+    """What a `by_lane` format gives for words [rows, groups, 4], as pairs [rows, 16 * groups]."""
+    joined = tl.join(tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))
+    return joined.permute(0, 1, 3, 4, 2).reshape(joined.shape[0], 16 * joined.shape[1])
 
 
 @triton.jit

@@ -2,15 +2,15 @@
 
 The `hopper_swap` kernel unpacks 128 weights of each row at a time, through `Quads.unpack`:
 
-    unpack(words, scales, zeros) -> quads [rows, 8, 4], factors [rows]
+    unpack(words, scales, zeros) -> eight quads [rows, 4 lanes], factors [rows]
 
-Quad (r, lane) meets activations 16 r + 4 lane to 16 r + 4 lane + 3. A weight is its e4m3 number
+A lane's quad r meets activations 16 r + 4 lane to 16 r + 4 lane + 3. A weight is its e4m3 number
 times its row's factor. `words` is a tuple of stored int32 words, each [rows, 4 lanes]. `scales` are
 fp32 [rows], or the bytes [rows, 4 lanes] of scales that cover 32 weights each. `zeros` are integers
 [rows], or None.
 
 A 4-bit format is read `by_lane`: each lane loads 32 neighbouring weights, so that none is loaded or
-unpacked twice. Its quad (r, lane) then holds weights 32 lane + 4 r to 32 lane + 4 r + 3, and the
+unpacked twice. Its quad r then holds weights 32 lane + 4 r to 32 lane + 4 r + 3, and the
 activations are stored in the matching order.
 """
 

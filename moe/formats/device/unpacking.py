@@ -5,7 +5,7 @@ import triton.language as tl
 
 from moe.formats.device.bits import constant
 from moe.formats.device.operands import Block, Matrix, Rows, load_activations, product, weight_rows
-from moe.formats.device.pairs import as_floats, bits_of, multiply, pick_bytes, signed
+from moe.formats.device.pairs import as_floats, bits_of, in_row_order, multiply, pick_bytes, signed
 
 DROPPED = 112  # from a bf16 exponent
 _LIFT = tl.constexpr(2.0**DROPPED)
@@ -26,20 +26,21 @@ def _pair(low: tl.tensor, high: tl.tensor, HALF: tl.constexpr, PTX: tl.constexpr
 @triton.jit
 def widen_groups(
     first: tl.tensor, second: tl.tensor, nibbles: tl.tensor, PTX: tl.constexpr
-) -> tl.tensor:
-    """Words [rows, groups, 4] -> pairs [rows, 16 * groups]. Without PTX they are still codes."""
+) -> tuple[tl.tensor, ...]:
+    """A lane's word of each plane as its four pairs. Without PTX they are still codes."""
     high = nibbles & signed(0x87878787)
     rotated = (nibbles << 4 | nibbles >> 28 & 15) & signed(0x87878787)
-    pairs = tl.join(
-        tl.join(_pair(first, high, 0, PTX), _pair(second, rotated, 0, PTX)),
-        tl.join(_pair(first, high, 1, PTX), _pair(second, rotated, 1, PTX)),
+    return (
+        _pair(first, high, 0, PTX),
+        _pair(first, high, 1, PTX),
+        _pair(second, rotated, 0, PTX),
+        _pair(second, rotated, 1, PTX),
     )
-    return pairs.permute(0, 1, 3, 4, 2).reshape(first.shape[0], 16 * first.shape[1])
 
 
 @triton.jit
 def _as_weights(first: tl.tensor, second: tl.tensor, nibbles: tl.tensor, w: Matrix) -> tl.tensor:
-    weights = as_floats(widen_groups(first, second, nibbles, w.ptx), tl.bfloat16)
+    weights = as_floats(in_row_order(widen_groups(first, second, nibbles, w.ptx)), tl.bfloat16)
     if w.ptx == 0:
         weights *= constant(_LIFT, tl.bfloat16)
     return weights

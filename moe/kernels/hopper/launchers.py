@@ -1,4 +1,4 @@
-"""Descriptors and launches for the Hopper kernels. One program runs on each multiprocessor."""
+"""Descriptors and launches for the Hopper kernels."""
 
 import triton.language as tl
 from torch import Tensor
@@ -9,6 +9,7 @@ from moe.kernels.hopper.descriptors import plain, ragged
 from moe.kernels.hopper.grad_weight import Problem, grad_weight_kernel
 from moe.kernels.hopper.matmul import matmul_kernel
 from moe.kernels.hopper.swapped import launcher as swapped
+from moe.kernels.hopper.vector import kernels as vector
 from moe.kernels.prefetch import prefetch_sizes
 from moe.kernels.schedule import PassContext, schedule_of
 from moe.runtime.launch import constants, launch, size
@@ -25,6 +26,8 @@ def project_up(
     context: PassContext,
     tile: Tile,
 ) -> None:
+    if not tile.kind.matrix_units:
+        return vector.project_up(a.data, w, hidden.data, activation, context, tile)
     piece, width = _piece(tile), hidden.data.shape[1]
     halves = (None, None) if saved is None else (saved[:, :width], saved[:, -width:])
     if tile.kind.swapped:
@@ -56,6 +59,12 @@ def project_down(a: Rows, w: Matrix, out: Tensor, context: PassContext, tile: Ti
         *(tile.group_m, *prefetch_sizes(w, context, tile, gathers=False)),
         *(None, buffers, constants(tile)),
     )
+
+
+def project_and_combine(
+    a: Rows, w: Matrix, topk_weights: Tensor, out: Tensor, context: PassContext, tile: Tile
+) -> None:
+    vector.project_down(a.data, w, topk_weights, out, context, tile)
 
 
 def weight_gradient(

@@ -34,7 +34,8 @@ class KernelKind(ABC):
     sorts = True  # It works on rows sorted by expert. Both GEMMs of a pass must agree.
     combines = False  # Its down kernel also sums each token's rows.
     matrix_units = True
-    warp_specialized = False  # Gluon programs stay on their SMs, and draw tiles from a queue.
+    gluon = False  # It is written in Gluon, which a new Triton may fail to build.
+    warp_specialized = False  # Its programs stay on their SMs, and draw tiles from a queue.
     swapped = False  # Such a kernel has the weights on the register side, whatever its tile.
 
     def refusal(self, name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> str | None:

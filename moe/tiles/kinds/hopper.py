@@ -34,6 +34,7 @@ def hopper_layout_refusal(kernel: str, shape: Shape) -> str | None:
 
 class Hopper(KernelKind):
     name = "hopper"
+    gluon = True
     warp_specialized = True
 
     def refusal(self, name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> str | None:

@@ -77,6 +77,7 @@ def budget(name: str, tile: Tile, shape: Shape, gpu: Gpu) -> Budget:
 
 class HopperSwap(KernelKind):
     name = "hopper_swap"
+    gluon = True
     warp_specialized = True
     swapped = True
 

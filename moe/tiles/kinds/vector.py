@@ -51,4 +51,6 @@ class Vector(KernelKind):
 
     def cost_class(self, tile: Tile, shape: Shape) -> str:
         """Weights that are unpacked bit by bit keep a thread far busier."""
-        return self.name if FORMATS[shape.format].pairs is None else "vector_packed"
+        format = FORMATS[shape.format]
+        converts = format.bits >= 16 or (format.bits == 8 and format.fp8 is not None)
+        return self.name if converts else "vector_packed"

@@ -25,6 +25,8 @@ def row_factors(
     rows = row + gl.arange(0, SLAB, gl.SliceLayout(1, mma_layout(8, 16)))
     present = rows < w.parts * w.columns
     factors = gl.full_like(rows, storage.gain if gl.bfloat16 == DTYPE else 1.0, dtype=gl.float32)
+    if w.fnuz:  # Its exponent's bias is one more than that of e4m3fn.
+        factors *= 0.5
     if w.scales is not None and w.block_depth == 0:
         factors *= load_scales(w, expert, rows, 0, present)
     if w.global_scales is not None:

@@ -78,7 +78,8 @@ def _load_piece(
             zeros: gl.constexpr = None
         else:
             zeros = table_numbers(storage.zeros, extras.zeros, stage, w, group, FIRST, 1, LINE)
-        packed, factors = storage.widen(_span_words(slab, storage, AT), factors, zeros)
+        eight, factors = storage.widen(_span_words(slab, storage, AT), factors, zeros)
+        packed = quads.stack(eight)
         if storage.piece < SPAN:
             packed = packed.reshape([SLAB, 2, 4, 4]).permute(0, 2, 3, 1).split()[AT % SPAN // 64]
         weights = _as_e4m3(packed)

@@ -145,7 +145,8 @@ def widen_piece(
     if storage.widen is None:
         weights = loaded[0]
     elif storage.by_lane:
-        weights = paired.as_floats(storage.widen(loaded[0], loaded[1], loaded[2], 1), DTYPE)
+        pairs = paired.in_row_order(storage.widen(loaded[0], loaded[1], loaded[2], 1))
+        weights = paired.as_floats(pairs, DTYPE)
     else:
         weights = paired.as_floats(_in_order(loaded, storage, AT, DTYPE), DTYPE)
     return weights

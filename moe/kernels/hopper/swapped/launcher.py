@@ -48,14 +48,14 @@ def multiply(
     column_blocks = cdiv(int(w.columns), tile.block_n // w.parts.value)
     tiles = expected_blocks(shape, len(plan.ids), tile.block_m) * column_blocks
     longest = max(min(_RUN_DEPTH // int(w.depth), int(tiles / programs / _LEAST_DRAWS)), 1)
-    piece = tile.block_m, SLAB.value
+    piece, storage = (tile.block_m, SLAB.value), _storage(a, w, format, tile, gathers, budget.roomy)
     launch(
         swapped_kernel,
         (programs,),
         gpu,
-        *(a, w, _storage(a, w, format, tile, gathers, budget.roomy)),
+        *(a, w, storage),
         None if gathers else ragged(a.data, tile.block_m, tile.block_k),
-        *(*_slabs(w, format, tile), schedule_of(context, tile, gathers), ragged(out, *piece)),
+        *(*_slabs(w, storage, tile), schedule_of(context, tile, gathers), ragged(out, *piece)),
         *(half if half is None else ragged(half, *piece) for half in saved),
         *(tile.group_m, cdiv(column_blocks, cdiv(column_blocks, longest))),
         *prefetch_sizes(w, context, tile, gathers),
@@ -70,15 +70,15 @@ def multiply(
     )
 
 
-def _slabs(w: Matrix, format: Format, tile: Tile) -> tuple[Any, Any]:
+def _slabs(w: Matrix, storage: Storage, tile: Tile) -> tuple[Any, Any]:
     """Descriptors for a step's first power of two of words, and for the rest if there is any.
 
     Seven bits a weight would need three, so such a step also loads the start of the next one.
     """
-    parts = w.parts.value
-    if w.data.is_floating_point() and format.pairs is None:
+    parts, bits = w.parts.value, storage.bits.value
+    if storage.widen is None:
         return by_part(w.data, parts, tile.block_n, tile.block_k), None
-    words, step = w.data.view(torch.int32), tile.block_k * (format.bits + format.bits % 2) // 32
+    words, step = w.data.view(torch.int32), tile.block_k * (bits + bits % 2) // 32
     first = 1 << step.bit_length() - 1
     rest = by_part(words, parts, tile.block_n, step - first) if step > first else None
     return by_part(words, parts, tile.block_n, first), rest

@@ -132,14 +132,8 @@ def own_factors(table: Table, words: gl.tensor, FIRST: gl.constexpr) -> gl.tenso
 
 @gluon.jit
 def scale_fp16(pairs: gl.tensor, table: Table, words: gl.tensor, FIRST: gl.constexpr) -> gl.tensor:
-    STORED: gl.constexpr = table.stored
-    scales = _in_fp32(words, table_places(table, FIRST, words.shape[1]), STORED)
-    if gl.float16 == STORED or STORED.is_int():
-        scaled = multiply(pairs, pair_of(scales, scales, gl.float16), gl.float16)
-    else:  # fp16 would lose the digits of a small scale that is stored with a wider exponent.
-        low, high = paired.apart(pairs, gl.float16)
-        scaled = pair_of(low.to(gl.float32) * scales, high.to(gl.float32) * scales, gl.float16)
-    return scaled
+    scales = _in_fp32(words, table_places(table, FIRST, words.shape[1]), table.stored)
+    return paired.scale_fp16(pairs, scales, table.stored)
 
 
 @gluon.jit

@@ -1,0 +1,109 @@
+"""A thread's loads of one step: its chunk of each weight row, and the activations that it meets.
+
+A chunk is a run of neighbouring weights, except in fp7. There a quad shares 128 weights, and each
+thread takes four of every 16, as `moe.formats.device.quads` describes.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from moe.formats.device.operands import Matrix
+
+
+class Storage(NamedTuple):
+    """How the weights are stored. All fields are constants."""
+
+    bits: Any
+    chunk: Any  # The weights of a row that one thread takes in a step.
+    unpack: Any  # This is fp7's `Quads.unpack`, and None for other formats.
+    widen: Any  # This and the next two fields are the format's `Pairs`; it is None if plain.
+    gain: Any
+    by_lane: Any
+    groups: Any  # The scales that a chunk needs, or 0 if one covers the whole row.
+    scales_sums: Any  # One scale covers a quad's weights, so it can be applied to their sum.
+
+
+@gluon.constexpr_function
+def _load_ptx(hints: str, count: int) -> str:
+    words = ", ".join(f"word{index}" for index in range(count))
+    zeros = " ".join(f"mov.b32 word{index}, 0;" for index in range(count))
+    results = " ".join(f"mov.b32 ${index}, word{index};" for index in range(count))
+    load = f"@p ld.global{hints}{f'.v{count}' * (count > 1)}.b32 {{{words}}}, [${count}];"
+    start = f".reg .pred p; .reg .b32 word<4>; setp.ne.b32 p, ${count + 1}, 0;"
+    return f"{{{start} {zeros} {load} {results}}}"
+
+
+@gluon.constexpr_function
+def _constraints(count: int) -> str:
+    return "=r," * count + "l,r"
+
+
+@gluon.jit
+def _load_words(
+    addresses: gl.tensor, mask: gl.tensor, COUNT: gl.constexpr, HINTS: gl.constexpr
+) -> gl.tuple:
+    """COUNT int32 words from each address on, or zeros, in one instruction."""
+    operands = [addresses, mask.to(gl.int32)]
+    return gl.inline_asm_elementwise(
+        _load_ptx(HINTS, COUNT), _constraints(COUNT), operands, (gl.int32,) * COUNT, False, 1
+    )
+
+
+@gluon.jit
+def load_values(vectors, w: Matrix, storage: Storage, k: gl.tensor, here: gl.tensor) -> gl.tuple:
+    """The pairs of activations that the chunk at K = `k` meets, in the order of its weights."""
+    words: gl.tuple = ()
+    if storage.unpack is None:
+        for part in gl.static_range(0, storage.chunk, 8):
+            words += _load_words((vectors + k).to(gl.int64) + 2 * part, here & (k < w.depth), 4, "")
+    else:
+        span = k // 128 * 128
+        first = (vectors + (span + k % 128 // 8)).to(gl.int64)
+        for part in gl.static_range(0, 128, 16):
+            words += _load_words(first + 2 * part, _before_end(here, span, part, w), 2, "")
+    return words
+
+
+@gluon.jit
+def _before_end(mask: gl.tensor, start: gl.tensor, OFFSET: gl.constexpr, w: Matrix) -> gl.tensor:
+    """`mask`, where K = `start` + OFFSET exists. Any K is a multiple of 32."""
+    return mask & (start + (0 if w.even_depth else OFFSET // 32 * 32) < w.depth)
+
+
+@gluon.jit
+def load_chunks(
+    w: Matrix, storage: Storage, experts: gl.tensor, rows: gl.tensor, k: gl.tensor, here: gl.tensor
+) -> tuple[gl.tuple, gl.tuple, gl.tuple]:
+    """Each thread's chunk of `rows` at K = `k`: its words, scales and zero points."""
+    matrix = w.data + experts.to(gl.int64) * w.stride_expert
+    starts = (matrix + (rows * w.stride_row).to(gl.uint32)).to(gl.int64)
+    words: gl.tuple = ()
+    if storage.unpack is None:
+        BYTES: gl.constexpr = storage.chunk * storage.bits // 8
+        # A chunk of several loads uses half a sector in each, so L1 must keep the other half.
+        HINTS: gl.constexpr = ".nc.L1::no_allocate" if BYTES == 16 else ".nc"
+        starts += (k // storage.chunk * BYTES).to(gl.uint32)
+        for part in gl.static_range(0, BYTES, 16):
+            words += _load_words(starts + part, here & (k < w.depth), 4, HINTS)
+    else:
+        starts += (k // 128 * 112 + k % 128 // 8).to(gl.uint32)
+        k = k // 128 * 128
+        for part in gl.static_range(0, 112, 16):
+            words += _load_words(starts + part, _before_end(here, k, part, w), 1, ".nc")
+    scales: gl.tuple = ()
+    zeros: gl.tuple = ()
+    if w.scales is not None:
+        row_blocks = (w.parts * w.columns + w.block_rows - 1) // w.block_rows
+        first = experts.to(gl.int64) * (row_blocks * w.groups)
+        places = rows.to(gl.uint32) // w.block_rows * w.groups
+        if storage.groups > 0:
+            places += k.to(gl.uint32) // w.block_depth
+        for group in gl.static_range(max(storage.groups, 1)):
+            mask = _before_end(here, k, group * w.block_depth, w)
+            if storage.groups > 0:
+                scales += (gl.load(w.scales + first + places + group, mask, 0),)
+            if w.zeros is not None:
+                zeros += (gl.load(w.zeros + first + places + group, mask, 0),)
+    return words, scales, zeros
