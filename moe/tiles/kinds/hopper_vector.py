@@ -12,7 +12,7 @@ from moe.tiles.shape import Shape
 if TYPE_CHECKING:
     from moe.tiles.tile import Tile
 
-_LEAST_GROUP = 8
+_LEAST_GROUP = 16
 _MOST_WORDS = 176  # That a thread loads before it uses any. More would spill.
 
 

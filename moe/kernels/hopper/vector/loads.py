@@ -94,6 +94,8 @@ def load_chunks(
             words += _load_words(starts + part, _before_end(here, k, part, w), 1, ".nc")
     scales: gl.tuple = ()
     zeros: gl.tuple = ()
+    if storage.scales_sums:  # A thread past the row's end may hold its quad's sum.
+        k = k // (4 * storage.chunk) * (4 * storage.chunk)
     if w.scales is not None:
         row_blocks = (w.parts * w.columns + w.block_rows - 1) // w.block_rows
         first = experts.to(gl.int64) * (row_blocks * w.groups)
