@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009 (the calls return dataclass fields)
 
+import re
 import shlex
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,7 @@ from typing import Any
 from tuner.config.fields import as_list, counts_field, name_field, names_field, path_field
 from tuner.errors import TunerError
 
-ENGINES = ("transformers", "vllm")
-BACKENDS = ("default", "triton", "moe", "moe_bf12")
+ENGINES = ("transformers", "vllm", "sglang")
 CONTENDERS = ("default", "untuned", "tuned")
 COMPILE_MODES = ("graphs", "inductor", "none")
 _RANGES = {  # as docs/limits.md states them
@@ -21,9 +21,11 @@ _RANGES = {  # as docs/limits.md states them
     "rounds": (1, 1024),
     "waves": (1, 1024),
 }
-_ONLY_FOR = {
+_FOR_SERVERS = ("backends", "waves", "side_by_side", "start_timeout_s")
+_OWN_OPTIONS = {
     "transformers": ("contenders", "compile"),
-    "vllm": ("backends", "waves", "vllm_args", "side_by_side", "start_timeout_s"),
+    "vllm": (*_FOR_SERVERS, "vllm_args"),
+    "sglang": (*_FOR_SERVERS, "sglang_args"),
 }
 
 
@@ -41,10 +43,11 @@ class ServeOptions:
     compile: str | None = name_field()  # how decoding steps run: graphs on a GPU, none on the CPU
     contenders: list[str] = names_field(list(CONTENDERS))
     device: str | None = name_field()  # "cpu" tries the benchmark out without a GPU
-    # The rest are for engine=vllm.
-    backends: Any = names_field()  # None takes all that suit the dtype
+    # The rest are for the servers.
+    backends: Any = names_field()  # None takes the server's default, and ours that suit the dtype
     waves: int = 2  # A timed run sends this many requests for each that may be in flight.
     vllm_args: str | None = path_field()  # more words for every `vllm serve`
+    sglang_args: str | None = path_field()  # the same for SGLang
     side_by_side: bool | None = None  # None starts as many servers together as fit
     start_timeout_s: float = 1200.0
 
@@ -57,12 +60,14 @@ class ServeOptions:
         return None if self.backends is None else as_list(self.backends)
 
     @property
-    def vllm_words(self) -> list[str]:
+    def server_words(self) -> list[str]:
+        """The user's own arguments for every server."""
+        given = self.sglang_args if self.engine == "sglang" else self.vllm_args
         try:
-            return shlex.split(self.vllm_args or "")
+            return shlex.split(given or "")
         except ValueError as error:
             raise TunerError(
-                f"serve.vllm_args={self.vllm_args}: {error}; quote it as for a shell"
+                f"serve.{self.engine}_args={given}: {error}; quote it as for a shell"
             ) from None
 
     def check(self) -> None:
@@ -90,17 +95,24 @@ class ServeOptions:
 
     def _check_engine(self) -> None:
         if self.engine not in ENGINES:
-            raise TunerError(f"serve.engine={self.engine}: use {' or '.join(ENGINES)}")
-        defaults = ServeOptions()
-        for engine, names in _ONLY_FOR.items():
+            raise TunerError(f"serve.engine={self.engine}: use one of {', '.join(ENGINES)}")
+        defaults, own = ServeOptions(), _OWN_OPTIONS[self.engine]
+        for engine, names in _OWN_OPTIONS.items():
             for name in names:
-                if engine != self.engine and getattr(self, name) != getattr(defaults, name):
+                if name not in own and getattr(self, name) != getattr(defaults, name):
                     raise TunerError(
                         f"serve.{name} is for serve.engine={engine}, and this is {self.engine}: "
-                        f"use {', '.join(f'serve.{own}' for own in _ONLY_FOR[self.engine])}"
+                        f"use {', '.join(f'serve.{option}' for option in own)}"
                     )
         backends = self.backend_names
-        if backends is not None and (not backends or any(b not in BACKENDS for b in backends)):
-            raise TunerError(f"serve.backends={self.backends}: choose from {', '.join(BACKENDS)}")
+        if backends is not None and not (backends and all(map(_is_name, backends))):
+            raise TunerError(
+                f"serve.backends={self.backends}: give default, or names of the server's MoE back "
+                "ends, as in [default,triton,moe]"
+            )
         if not self.start_timeout_s > 0:
             raise TunerError(f"serve.start_timeout_s={self.start_timeout_s}: use a number above 0")
+
+
+def _is_name(backend: Any) -> bool:
+    return isinstance(backend, str) and bool(re.fullmatch(r"[a-z]\w{0,63}", backend, re.ASCII))

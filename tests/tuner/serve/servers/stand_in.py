@@ -1,6 +1,6 @@
-"""Stands in for vLLM's command line, on loopback. It needs only the standard library.
+"""Stands in for vLLM's and SGLang's programs, on loopback. It needs only the standard library.
 
-`serve` streams completions as vLLM's API does. STAND_IN_FAULTS, such as "triton=crash", makes a
+Its server streams tokens as their APIs do. STAND_IN_FAULTS, such as "triton=crash", makes a
 back end misbehave, and every process is noted in the file that STAND_IN_PIDS names.
 """
 
@@ -14,7 +14,8 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-RATES = {"default": 100.0, "triton": 80.0, "moe": 110.0, "moe_bf12": 120.0}
+RATES = {"default": 100.0, "triton": 80.0, "moe": 110.0, "moe_bf12": 120.0, "humming": 88.0}
+PACKED = {"moe_bf12": "bf12", "moe_fp7": "fp7"}
 DEAF = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); signal.pause()"
 
 
@@ -22,17 +23,27 @@ def flag(name, default=None):
     return sys.argv[sys.argv.index(name) + 1] if name in sys.argv else default
 
 
+def own_backend():
+    return flag("--moe-backend") or flag("--moe-runner-backend", "default")
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.send_response(200 if self.path in ("/health", "/backend") else 404)
+        self.send_response(200 if self.path in ("/health", "/backend", "/v1/models") else 404)
         self.end_headers()
-        self.wfile.write(flag("--moe-backend", "default").encode())
+        self.wfile.write(own_backend().encode())
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.send_response(200 if self.path == "/v1/completions" else 404)
+        self.send_response(200 if self.path in ("/v1/completions", "/generate") else 404)
         self.end_headers()
-        if count := body.get("max_tokens"):
+        if self.path == "/generate":
+            for count in range(1, body["sampling_params"]["max_new_tokens"] + 1):
+                usage = {"prompt_tokens": len(body["input_ids"]), "completion_tokens": count}
+                chunk = {"text": " t1" * count, "meta_info": usage}
+                self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+            self.wfile.write(b"data: [DONE]\n\n")
+        elif count := body.get("max_tokens"):
             usage = {"prompt_tokens": len(body["prompt"].split()), "completion_tokens": count}
             for chunk in [{"choices": [{"text": " t1"}]}] * count + [{"usage": usage}]:
                 self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
@@ -45,7 +56,7 @@ def fault(backend):
 
 
 def serve():
-    backend, pids = flag("--moe-backend", "default"), Path(os.environ["STAND_IN_PIDS"])
+    backend, pids = own_backend(), Path(os.environ["STAND_IN_PIDS"])
     engine = subprocess.Popen([sys.executable, "-S", "-c", DEAF])  # Only SIGKILL stops it.
     with pids.open("a") as file:
         print(os.getpid(), engine.pid, file=file)
@@ -57,8 +68,23 @@ def serve():
         sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
     if fault(backend) == "hang":
         time.sleep(600)
-    print(f"  moe       |    2 | {'Moe' if 'moe' in backend else 'Triton'}Experts | model.layers")
-    print("Model loading took 1.5 GiB memory and 2 seconds\nGPU KV cache size: 1,024 tokens, ")
+    gib = 1.25 if backend in PACKED else 1.5
+    if sys.argv[1] == "serve":
+        print(f"  moe       |    2 | {'Moe' if 'moe' in backend else 'Triton'}Experts | layers")
+        print(f"Model loading took {gib} GiB memory and 2 s\nGPU KV cache size: 1,024 tokens, ")
+    else:
+        print(f"mode=serve loaded {gib} GiB of weights\nmode=serve found experts on triton")
+        print(
+            "max_total_num_tokens=1024, " + "mode=serve drew random weights" * (not fault(backend))
+        )
+    if fault(backend) == "decline":
+        print(f"--moe-backend {backend} leaves experts to vLLM's own choice: LoRA.")
+    elif "moe" in backend:
+        print(
+            f"moe compiled 3 {PACKED.get(backend, 'bf16')} kernels, with tiles from the cost model"
+        )
+    if backend == "moe" and os.environ.get("MOE_FUSED_ROUTER") != "0":
+        print("moe routes up to 64 tokens")
     if folder := os.environ.get("VLLM_TUNED_CONFIG_FOLDER"):
         print(f"Using configuration from {folder}/E=4.json for MoE layer.")
     ThreadingHTTPServer((flag("--host"), int(flag("--port"))), Handler).serve_forever()
@@ -75,11 +101,13 @@ def bench():
         for statistic in ("mean", "median", "p99")
         for latency in ("ttft", "tpot", "itl")
     }
-    found |= {f"{kind}_throughput": rate for kind in ("output", "request", "total_token")}
+    total = "total" if flag("--output-file") else "total_token"
+    found |= {f"{kind}_throughput": rate for kind in ("output", "request", total)}
     found["completed"] = completed
     found["total_output_tokens"] = completed * int(flag("--random-output-len"))
-    Path(flag("--result-dir"), flag("--result-filename")).write_text(json.dumps(found))
+    path = flag("--output-file") or Path(flag("--result-dir"), flag("--result-filename"))
+    Path(path).write_text(json.dumps(found))
 
 
 if __name__ == "__main__" and "--help" not in sys.argv:
-    {"serve": serve, "bench": bench}[sys.argv[1]]()
+    bench() if flag("--num-prompts") else serve()

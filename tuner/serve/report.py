@@ -1,4 +1,7 @@
-"""The saved record as Markdown for a pull request, and as a plot."""
+"""A comparison of servers as Markdown for a pull request, and as a plot.
+
+Records of earlier releases lack `formats`, `routing` and `cache_bytes_per_token`.
+"""
 
 import shlex
 import statistics
@@ -6,7 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from moe.integrations.serving import NAMES, PLAIN
 from tuner.output import code_block, code_span, figure, format_versions, markdown_table, plain_text
+from tuner.serve.backends import DEFAULT, is_ours
+from tuner.serve.engines import ENGINES
 from tuner.serve.results import describe_weights
 
 Record = Mapping[str, Any]
@@ -23,7 +29,7 @@ FIGURES = {  # by their names in the file of `vllm bench serve`
         for statistic in ("mean", "median", "P99")
     },
 }
-_BASELINES = ("default", "triton")
+_SIZES = ("weights_gib", "kv_cache_tokens")
 _PLOTTED = (_RATE, _TTFT, "median_tpot_ms", "median_itl_ms")
 
 
@@ -31,7 +37,8 @@ def timed(result: Result) -> bool:
     return bool(result["runs"]) and "error" not in result
 
 
-def document(record: Record, plot: str | None) -> str:
+def document(record: Record, plot: str | None = None) -> str:
+    engine = ENGINES[record["engine"]]
     results = [result for result in record["results"] if timed(result)]
     parts = [_heading(record)]
     for concurrency in record["concurrencies"]:
@@ -39,28 +46,29 @@ def document(record: Record, plot: str | None) -> str:
             parts.append(_figures(columns, concurrency))
     if results:
         parts.append(
-            "Each figure is the median over the rounds of what `vllm bench serve` reported. Noise "
-            "is half the range over the rounds, as a share of the median."
+            f"Each figure is the median over the rounds of what `{engine.benchmark}` reported. "
+            "Noise is half the range over the rounds, as a share of the median."
         )
         parts += [f"![Throughput and latencies]({plot})"] * bool(plot)
-        parts += ["## Servers", _servers(results)]
+        parts += ["## Servers", _servers(record, results)]
     notes = [note for result in record["results"] for note in _notes(result)]
-    if all(result["backend"] != "default" for result in record["results"]):
-        notes.append("vLLM's default back end was not run, and may be faster than `triton`")
+    if all(result["backend"] != DEFAULT for result in record["results"]):
+        notes.append(f"{engine.title}'s default back end was not run, and may be faster than these")
     parts.append("\n".join(f"- {note}" for note in notes))
     parts += ["## Commands", code_block(_commands(record), "sh")]
     return "\n\n".join(parts) + "\n"
 
 
 def summary(record: Record) -> str:
-    """The fastest back end at each concurrency."""
+    """The fastest back end at each concurrency, and the memory that packing freed."""
     results, parts = [result for result in record["results"] if timed(result)], []
     for concurrency in record["concurrencies"]:
         rates = {it["backend"]: _median(it, concurrency, _RATE) for it in results}
         best = max(rates, key=rates.__getitem__)
-        others = [name for name in _BASELINES if name in rates and name != best]
+        others = [name for name in rates if name not in NAMES and name != best]
         gains = "".join(f", {rates[best] / rates[name]:.2f}x {name}" for name in others)
         parts.append(f"{best} {rates[best]:.0f} tokens/s{gains} at concurrency {concurrency}")
+    parts += [f"{name} frees {gib:.1f} GiB" for name, gib in _freed(results).items() if gib >= 0.1]
     return "; ".join(parts)
 
 
@@ -96,9 +104,10 @@ def _median(result: Result, concurrency: int, key: str) -> float:
 def _heading(record: Record) -> str:
     layers, whole, ranks = record["layers"], record["all_layers"], record["tp"] * record["ep"]
     depth = "All layers" if layers == whole else f"**Cut to {layers} of {whole} layers**,"
+    title = ENGINES[record["engine"]].title
     split = f", split over {ranks} GPUs by {'EP' if record['ep'] > 1 else 'TP'}" * (ranks > 1)
     lines = [
-        f"# vLLM serving {plain_text(record['model'])} on {record['device']}",
+        f"# {title} serving {plain_text(record['model'])} on {record['device']}",
         "",
         f"- Command: {code_span(record['command'])}",
         f"- {depth} in {record['dtype']}, with {describe_weights(record)}{split}",
@@ -130,19 +139,38 @@ def _figures(results: list[Result], concurrency: int) -> str:
         return row(f"Noise of {title}", cell)
 
     rows = [row(f"Concurrency {concurrency}", lambda it: it["backend"]), medians(_RATE)]
-    rows += [against(it) for it in results if it["backend"] in _BASELINES and len(results) > 1]
+    # Plain `moe` is a baseline too, for the back ends after it, which pack or round more.
+    baselines = [it for it in results if it["backend"] not in NAMES]
+    baselines += [it for it in results[:-1] if it["backend"] == PLAIN]
+    rows += [against(it) for it in baselines if len(results) > 1]
     rows += [medians(key) for key in FIGURES if key != _RATE]
     rows += [noise(_RATE, "output tokens/s"), noise(_TTFT, "median TTFT")]
     rows.append(row("Rounds", lambda it: str(len(_values(it, concurrency, _RATE)))))
     return markdown_table(rows, padded=True)
 
 
-def _servers(results: list[Result]) -> str:
-    rows = [["Back end", "Experts", "Weights, GiB", "KV cache, tokens", "Took turns with"]]
+def _freed(results: list[Result]) -> dict[str, float]:
+    """How many GiB of each GPU our back ends' weights take less than the default's."""
+    sizes = {it["backend"]: it["weights_gib"] for it in results if it["weights_gib"]}
+    if DEFAULT not in sizes:
+        return {}
+    return {name: sizes[DEFAULT] - sizes[name] for name in filter(is_ours, sizes)}
+
+
+def _servers(record: Record, results: list[Result]) -> str:
+    freed, token_bytes = _freed(results), record.get("cache_bytes_per_token")
+    rows = [
+        ["Back end", "Experts", "Weights, GiB", "Freed, GiB", "KV cache, tokens", "Took turns with"]
+    ]
     for result in results:
-        known = ", ".join(result["experts"]), result["weights_gib"], result["kv_cache_tokens"]
-        cells = [str(cell or "not logged") for cell in known]
-        rows.append([result["backend"], *cells, ", ".join(result["beside"]) or "none"])
+        name, experts = result["backend"], ", ".join(result["experts"]) or "not logged"
+        if formats := result.get("formats"):
+            experts += f" in {' and '.join(formats)}"
+        saving = f"{freed[name]:.2f}" if name in freed else ""
+        if token_bytes and freed.get(name, 0) >= 0.1:
+            saving += f" (room for {int(freed[name] * 2**30 / token_bytes):,} tokens)"
+        weights, cache = (str(result[key] or "not logged") for key in _SIZES)
+        rows.append([name, experts, weights, saving, cache, ", ".join(result["beside"]) or "none"])
     return markdown_table(rows, padded=True)
 
 
@@ -155,7 +183,8 @@ def _notes(result: Result) -> list[str]:
     files = ", ".join(map(code_span, result["tiles"]))
     notes = [f"{name} read tiles from {files}" if files else f"{name} read no tuned file"]
     notes += [f"{name} logged: **{plain_text(line)}**" for line in result["declined"]]
-    if result["backend"] == "default" and result["experts"] == ["TritonExperts"]:
+    notes += [f"{name} logged: {plain_text(line)}" for line in result.get("routing", [])]
+    if result["backend"] == DEFAULT and result["experts"] == ["TritonExperts"]:
         notes.append(f"{name} chose Triton here; with FlashInfer installed it may choose otherwise")
     if late := ", ".join(map(code_span, result["late_compiles"])):
         notes.append(f"{name} compiled after its start, in the warm-up or later: {late}")
@@ -163,9 +192,12 @@ def _notes(result: Result) -> list[str]:
 
 
 def _commands(record: Record) -> str:
-    lines = []
+    engine, lines = ENGINES[record["engine"]], []
     for result in record["results"]:
         variables = [f"{name}={shlex.quote(value)}" for name, value in result["variables"].items()]
-        serve, bench = (shlex.join(["vllm", *result[part]]) for part in ("serve", "bench"))
+        serve = shlex.join([*engine.server.command, *result["serve"]])
+        bench = shlex.join([*engine.client.command, *result["bench"]])
         lines += [f"# {result['backend']}", " ".join([*variables, serve]), bench]
-    return "\n".join([*lines, "# and so for each concurrency, with the next seed in each round"])
+    return "\n".join(
+        [*lines, "# The benchmark runs at each concurrency, with a new seed each round."]
+    )
