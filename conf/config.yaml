@@ -38,7 +38,7 @@ hydra:
         check   Before deploying: say whether our back end takes a checkpoint, and how to serve it.
                 On a GPU, also check its numbers and time it against the server's default.
         bench   Time this library's kernels against the installed peers.
-        serve   Measure a whole model; with serve.engine=vllm, in a real `vllm serve`.
+        serve   Measure a whole model; with serve.engine=vllm or sglang, in real servers.
 
         python -m tuner mode=plan model=glm45 tp=8 hw=h200
         python -m tuner mode=check hf_model=Qwen/Qwen3-30B-A3B tp=4

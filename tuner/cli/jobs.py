@@ -1,9 +1,10 @@
-"""Tune several jobs side by side on one GPU, which is faster than one after another.
+"""Run several jobs side by side on one GPU, which is faster than one after another.
 
 python -m tuner.cli.jobs "model=glm45 tp=8" "model=qwen3_30b dtype=fp8" --all max_trials=8
 
-Each argument holds one job's overrides. Jobs compile and check their candidates at the same time,
-and have the GPU alone for timing. They end roughly in the order given.
+Each argument holds one job's overrides. Tuning jobs compile and check their candidates at the same
+time, and have the GPU alone for timing. They end roughly in the order given. With mode=serve, the
+jobs' servers start together and take turns.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from tuner import serve
 from tuner.errors import TunerError
 from tuner.tune import PRELOAD
 from tuner.workers.processes import start_server
@@ -46,9 +48,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         jobs = [compose_job(overrides_of(arguments.all, job)) for job in arguments.jobs]
-        if modes := {job.mode for job in jobs} - {"tune"}:
-            raise TunerError(f"mode={min(modes)} does not tune: run it with python -m tuner")
-        summaries = tune_together([get_target(job) for job in jobs], arguments.at_once)
+        modes = {job.mode for job in jobs}
+        if modes == {"serve"}:
+            summaries = serve.run_together(jobs)
+        elif others := modes - {"tune"}:
+            raise TunerError(f"mode={min(others)} does not tune: run it with python -m tuner")
+        else:
+            summaries = tune_together([get_target(job) for job in jobs], arguments.at_once)
     except (TunerError, OSError) as error:
         parser.exit(1, f"error: {error}\n")
     except KeyboardInterrupt:
