@@ -1,5 +1,6 @@
 """Without a GPU the kernels run in Triton's interpreter, which is chosen before Triton loads."""
 
+import gc
 import os
 from importlib.util import find_spec
 
@@ -13,6 +14,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--download", action="store_true", help="run the tests that fetch a model")
+    parser.addoption("--fail-on-skip", action="store_true", help="fail a test that skips")
 
 
 def pytest_configure(config):
@@ -21,6 +23,27 @@ def pytest_configure(config):
         config.option.dist = "loadgroup"
     if hasattr(config, "workerinput"):
         config.option.loadgroup = True
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all that the tests have imported.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _failed_if_skipped((yield), collector)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _failed_if_skipped((yield), item)
+
+
+def _failed_if_skipped(report, node):
+    expected = hasattr(report, "wasxfail") or node.get_closest_marker("may_skip")
+    if report.skipped and node.config.getoption("--fail-on-skip") and not expected:
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[2]} (--fail-on-skip)"
+    return report
 
 
 def pytest_runtest_setup(item):

@@ -126,7 +126,7 @@ def _sglang_name(shape: Shape, device: str) -> str:
 
 
 VLLM = Server(
-    "vllm", "vLLM", "model_executor/layers/fused_moe/configs", "0.35.0", _vllm_served, _vllm_name
+    "vllm", "vLLM", "model_executor/layers/fused_moe/configs", "0.36.0", _vllm_served, _vllm_name
 )
 SGLANG = Server(
     "sglang",
