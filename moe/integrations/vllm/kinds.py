@@ -60,7 +60,8 @@ def loaded_fp8_kind(layer: Any, config: Any) -> Kind:
 
 
 def _unquantized(method: Any) -> Kind:
-    return Kind(schemes.UNQUANTIZED.get(method.moe.in_dtype, schemes.BF16), {"values": "weight"})
+    scheme = schemes.UNQUANTIZED.get(method.moe.in_dtype, schemes.FP32)  # Others are declined.
+    return Kind(scheme, {"values": "weight"})
 
 
 def _fp8(method: Any) -> Kind:

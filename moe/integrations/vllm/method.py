@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from vllm.config import get_current_vllm_config_or_none
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
@@ -69,8 +70,13 @@ class Served(FusedMoEMethodBase):
     moe_quant_config: Any
 
     @property
-    def shrinks_experts(self) -> bool:
-        return self._wanted_format() in SHRINKING and self._packing_refusal() is None
+    def reloads_by_layer(self) -> bool:
+        """Whether to forgo vLLM's direct reload, which keeps the checkpoint's storage.
+
+        gpt-oss's loader copies straight into 16-bit experts, so only a direct reload reaches them.
+        """
+        shrinks = self._wanted_format() in SHRINKING and self._packing_refusal() is None
+        return shrinks and self.moe.activation != activations.INTERLEAVED
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """It runs again after each reload, whose results land in the first run's tensors."""
@@ -155,15 +161,14 @@ class Served(FusedMoEMethodBase):
         return weights
 
     def _store(self, weights: LayerWeights, packed: list[Any]) -> None:
-        for projection, weight in zip(PROJECTIONS, packed, strict=True):
-            weights.store(projection, weight)
+        weights.store(*packed)
         packed.clear()
         values = weights.layer.w2_weight
         if values.untyped_storage().nbytes() > values.nbytes:
             _log.warning_once(
-                "vLLM keeps room for unpacked experts, so --moe-backend %s frees no memory. Its "
-                "direct weight reload does that: unset VLLM_RELOAD_MODE, and use another weight "
-                "transfer than sharded_rdt.",
+                "vLLM's direct weight reload keeps room for unpacked experts, so --moe-backend %s "
+                "frees no memory. VLLM_RELOAD_MODE=layerwise frees it, but cannot update gpt-oss "
+                "or take the sharded_rdt transfer.",
                 self.moe.moe_backend,
             )
         if values.is_cuda:  # The driver gets each layer's memory back before the next is packed.
@@ -171,18 +176,17 @@ class Served(FusedMoEMethodBase):
 
     def _convert_again(self, weights: LayerWeights) -> None:
         """CUDA graphs hold the format's kernels, so an update that suits it less only warns."""
-        if weights.format != "fp7":
-            return weights.convert()
-        *packed, reason = pack_layer(*map(weights.as_loaded, PROJECTIONS), weights.format)
-        if reason:
+        if weights.format == "fp7":
+            *packed, reason = pack_layer(*map(weights.as_loaded, PROJECTIONS), weights.format)
+            if reason is None:
+                weights.store(*packed)
+                return
             _log.warning(
                 "The updated experts of %s stay packed, although %s. Restart to run them in fp8.",
                 weights.layer.layer_name,
                 reason,
             )
-            return weights.convert()
-        for projection, weight in zip(PROJECTIONS, packed, strict=True):
-            weights.store(projection, weight)
+        weights.convert()
 
     def _quantize(self: Any, layer: Any) -> None:
         """vLLM's online quantisation, by our quantisers."""
@@ -208,6 +212,26 @@ class WeightOnly(Served):
     @property
     def supports_eplb(self) -> bool:
         return True
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        """Some methods make no biases, and vLLM's loader would then skip the checkpoint's."""
+        sizes = num_experts, hidden_size, intermediate_size_per_partition
+        super().create_weights(layer, *sizes, params_dtype, **extra_weight_attrs)
+        if not self.moe.has_bias or self.kind.online is not None or hasattr(layer, "w2_bias"):
+            return
+        rows = self.moe.w13_num_shards * intermediate_size_per_partition, hidden_size
+        for projection, count in zip(PROJECTIONS, rows, strict=True):
+            bias: Any = Parameter(torch.zeros(num_experts, count, dtype=params_dtype), False)
+            bias.weight_loader = extra_weight_attrs["weight_loader"]
+            layer.register_parameter(f"{projection}_bias", bias)
 
     def maybe_roundup_sizes(
         self,

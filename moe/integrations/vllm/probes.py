@@ -71,7 +71,7 @@ class _Recorder(QuantizeMethodBase):
     cleared = False
 
     def __init__(self, shrinks: bool) -> None:
-        self.shrinks_experts = shrinks
+        self.reloads_by_layer = shrinks
 
     def process_weights_after_loading(self, layer: Module) -> None:
         self.cleared = not hasattr(layer, CONVERTED)

@@ -26,6 +26,13 @@ def needs_direct_reload() -> bool:
     )
 
 
+def _is_online(weights: LayerWeights) -> bool:
+    """Whether we have converted experts that are quantised as they load, by us or by vLLM."""
+    layer = weights.layer
+    theirs = layer.quant_method.uses_meta_device or getattr(layer, "quantizes_on_load", False)
+    return weights.kind.online is not None or (weights.differs and theirs)
+
+
 def convert_later_loads(weights: LayerWeights) -> None:
     """Let trainers call `model.load_weights` on a running model, with no reload around it."""
     for projection in PROJECTIONS:
@@ -50,7 +57,7 @@ def _converting(
         arguments = loaded_weight, weight_name, shard_id, expert_id, return_success
         if weight_update_active():  # A direct reload converts the whole layer as it finishes.
             return load(param, *arguments)
-        if weights.kind.online is not None:
+        if _is_online(weights):
             raise RuntimeError(
                 f"{weight_name} belongs to experts that were quantised as they loaded, so it "
                 "cannot be updated alone: use reload_weights or a weight transfer"
@@ -79,12 +86,13 @@ def hook_loaders() -> None:
     refusal, save = direct._module_refusal, ShardedStateLoader.save_model
 
     def module_refusal(model: Module) -> str | None:
-        """A direct reload keeps the checkpoint's storage, so packing would free nothing."""
         methods = (getattr(module, "quant_method", None) for module in model.modules())
-        shrinks = any(getattr(method, "shrinks_experts", False) for method in methods)
-        return refusal(model) or (
-            "packed experts" if shrinks and not needs_direct_reload() else None
-        )
+        if (
+            any(getattr(it, "reloads_by_layer", False) for it in methods)
+            and not needs_direct_reload()
+        ):
+            return "packed experts"
+        return refusal(model)
 
     def save_model(model: Module, *arguments: Any, **keywords: Any) -> None:
         """The files hold the checkpoint's layout, which is what vLLM's loader expects of them."""
@@ -103,7 +111,7 @@ def _restore_state(
     weights: LayerWeights, layer: Any, state: dict[str, Tensor], prefix: str, metadata: Any
 ) -> None:
     """Restored tensors go to the host, expert by expert, since the GPU has no room for them."""
-    if weights.kind.online is not None:
+    if _is_online(weights):
         raise RuntimeError(
             "experts that were quantised as they loaded cannot be saved as sharded_state: save "
             "the model without --quantization, and add it when you load the files"

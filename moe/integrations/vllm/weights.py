@@ -83,10 +83,10 @@ class LayerWeights:
 
     def convert(self) -> None:
         """Bring freshly loaded parameters into our layout."""
+        if self.shrinks:
+            self.store(*(pack(self.as_loaded(it), self.format) for it in PROJECTIONS))
+            return
         for projection in PROJECTIONS:
-            if self.shrinks:
-                self.store(projection, pack(self.as_loaded(projection), self.format))
-                continue
             count = len(self._loaded(projection, slice(None))["values"])
             for place in self._places[projection].values():
                 if getattr(self.layer, place.parameter, None) is None:
@@ -101,15 +101,15 @@ class LayerWeights:
         """The weights of a layer that `convert` has not yet shrunk."""
         return self._weight_of(self._loaded(projection, slice(None)))
 
-    def store(self, projection: str, packed: Any) -> None:
-        """Put packed tensors in the place of the checkpoint's, whose memory is then free."""
-        values, scales = (self._places[projection][it].parameter for it in ("values", "scales"))
-        parameter = getattr(self.layer, values)
-        if hasattr(parameter, "_ckpt"):  # A direct reload needs the checkpoint's storage.
-            replace_parameter(self.layer, values, packed.values)
-        else:
-            parameter.data = packed.values  # `replace_parameter` would keep the larger storage.
-        replace_parameter(self.layer, scales, packed.scales)
+    def store(self, *packed: Any) -> None:
+        """Put both packed projections in the place of the checkpoint's, which frees those."""
+        for places, weight in zip(self._places.values(), packed, strict=True):
+            values = getattr(self.layer, name := places["values"].parameter)
+            if hasattr(values, "_ckpt"):  # A direct reload needs the checkpoint's storage.
+                replace_parameter(self.layer, name, weight.values)
+            else:
+                values.data = weight.values  # `replace_parameter` would keep the larger storage.
+            replace_parameter(self.layer, places["scales"].parameter, weight.scales)
 
     def write(self, projection: str, experts: slice, loaded: Tensors) -> None:
         """Set some experts from tensors in the checkpoint's layout."""

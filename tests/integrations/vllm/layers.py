@@ -32,6 +32,7 @@ SCHEMES = {  # a checkpoint's quantization_config, and our format
     "block": (FP8 | {"weight_block_size": [128, 128]}, "fp8"),
     "tensor": (FP8, "fp8_tensor"),
     "static": (FP8 | {"activation_scheme": "static"}, "fp8_tensor"),
+    "modelopt": ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8_tensor"),
     "channel": (
         compressed(
             _FLOAT8 | {"strategy": "channel"}, _FLOAT8 | {"strategy": "token", "dynamic": True}
@@ -39,6 +40,9 @@ SCHEMES = {  # a checkpoint's quantization_config, and our format
         "fp8_channel",
     ),
 }
+
+
+STATIC = ("static", "modelopt")
 
 
 def quantization_of(scheme):
@@ -55,8 +59,12 @@ def _quant_config(fields):
         return fields
     name = {"awq": "auto_awq", "gptq": "auto_gptq"}.get(fields["quant_method"])
     if fields["quant_method"] == "modelopt":
-        by_algorithm = {"NVFP4": "fp4", "MXFP8": "mxfp8", "MIXED_PRECISION": "mixed"}
-        name = f"modelopt_{by_algorithm[fields['quant_algo']]}"
+        by_algorithm = {
+            "NVFP4": "modelopt_fp4",
+            "MXFP8": "modelopt_mxfp8",
+            "MIXED_PRECISION": "modelopt_mixed",
+        }
+        name = by_algorithm.get(fields["quant_algo"])
     return get_quantization_config(name or fields["quant_method"]).from_config(deepcopy(fields))
 
 
@@ -123,7 +131,7 @@ class Checkpoint:
                 weight = moe.quantize(weight, SCHEMES[scheme][1])
                 scale = "weight_scale_inv" if scheme == "block" else "weight_scale"
                 stored = {"weight": weight.values, scale: weight.scales}
-                stored |= {"input_scale": torch.full((E, 1), 0.05)} if scheme == "static" else {}
+                stored |= {"input_scale": torch.full((E, 1), 0.05)} if scheme in STATIC else {}
             self.exact[name] = weight.dequantize() if scheme else weight.float()
             for kind, stacked in stored.items():
                 self.tensors |= {f"{e}.{name}_proj.{kind}": stacked[e] for e in range(E)}

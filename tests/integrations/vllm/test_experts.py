@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from tests.integrations.vllm.layers import (
     SCHEMES,
+    STATIC,
     Checkpoint,
     batch,
     error,
@@ -30,6 +31,7 @@ def experts_of(layer):
         ("moe", torch.bfloat16, None),
         ("moe", torch.float16, None),
         ("moe_bf12", torch.bfloat16, None),
+        ("moe_fp7", torch.bfloat16, "block"),
         *(("moe", torch.bfloat16, scheme) for scheme in SCHEMES),
     ],
 )
@@ -41,8 +43,8 @@ def test_every_format_gives_the_checkpoints_output(backend, dtype, scheme):
     assert error(found, checkpoint.expected(*inputs)) < (FP8_ROUNDING if scheme else ROUNDING)
     if scheme:
         down = weights_of(layer)["down"]
-        assert down.format == SCHEMES[scheme][1]
-        assert (down.input_scale is not None) == (scheme == "static")
+        assert down.format == ("fp7" if backend == "moe_fp7" else SCHEMES[scheme][1])
+        assert (down.input_scale is not None) == (scheme in STATIC)
 
 
 def native(name, *arguments, **keywords):
@@ -104,13 +106,15 @@ def test_the_weight_on_the_input_counts_once(plain):
     assert error(run(layer, *inputs), checkpoint.expected(*inputs, on_input=True)) < ROUNDING
 
 
+@pytest.mark.parametrize("backend", ["moe", "moe_fp7"])
 @pytest.mark.parametrize(("tp", "side"), [(2, 64), (8, 128)])
-def test_tp_ranks_that_cut_an_fp8_block_sum_to_the_whole(tp, side):
+def test_tp_ranks_that_cut_an_fp8_block_sum_to_the_whole(plain, backend, tp, side):
     """vLLM repeats the scales onto a finer block, or where that would be under 32, pads."""
     checkpoint, inputs = Checkpoint("block"), batch(2)
-    layers = [make_layer("moe", SCHEMES["block"][0], tp=tp, rank=rank) for rank in range(tp)]
+    layers = [make_layer(backend, SCHEMES["block"][0], tp=tp, rank=rank) for rank in range(tp)]
     total = sum(run(checkpoint.start(layer), *inputs).float() for layer in layers)
     assert experts_of(layers[0]).block_shape == [side, side]
+    assert all(weights_of(it)["down"].format == {"moe": "fp8"}.get(backend, "fp7") for it in layers)
     assert error(total, checkpoint.expected(*inputs)) < FP8_ROUNDING
 
 

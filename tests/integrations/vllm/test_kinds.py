@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from moe.functional import gather_experts
+from moe.integrations.serving.backends import served_format
+from moe.integrations.serving.checkpoint import read_experts
 from tests.integrations.makers import MAKERS, maker
 from tests.integrations.vllm.layers import (
     Checkpoint,
@@ -59,6 +61,16 @@ def test_a_checkpoint_runs_in_the_fast_layout_with_no_second_copy(plain, kind):
     assert gather_experts(**arguments).shape(2).standard_layout
     assert (arguments["down_bias"] is not None) == (kind == "gpt_oss")
     assert stored_bytes(layer) < 1.03 * before  # Zero points take a byte each.
+
+
+@pytest.mark.parametrize("kind", [it for it in MAKERS if not it.startswith(("mixed", "deepseek"))])
+def test_the_config_alone_tells_what_the_back_end_will_run(kind):
+    fields = {"model_type": "qwen3_moe", "quantization_config": maker(kind).config}
+    stored, checkpoint = read_experts(fields), Checkpoint(kind)
+    down = weights_of(checkpoint.start(checkpoint.layer()))["down"]
+    assert stored.declined is None and stored.zero_points == (down.zeros is not None)
+    assert served_format("moe", stored.scheme.format, stored.fp8_activations) == down.format
+    assert (stored.block[1] or down.shape[2]) == down.shape[2] // down.scales.shape[2]
 
 
 @pytest.mark.parametrize("kind", ["gpt_oss", "awq"])
@@ -117,13 +129,16 @@ def test_interleaved_rows_take_their_zero_points_and_scales_along(plain, kind):
     assert error(run(layer, *inputs), expected) < ROUNDING and not weights_of(layer)["interleaved"]
 
 
-@pytest.mark.parametrize("kind", ["int4_g32", "gptq", "mxfp4"])
+@pytest.mark.parametrize("kind", ["int4_g32", "gptq", "mxfp4", "awq", "modelopt_nvfp4"])
 def test_biases_and_a_clamp_count(plain, kind):
     from vllm.model_executor.layers.activation import SiluAndMulWithClamp
 
     checkpoint, inputs = Checkpoint(kind, gain=3.0), batch()
     layer = checkpoint.layer(has_bias=kind != "gptq", swiglu_limit=1.5)
-    checkpoint.biases = [bias.data.normal_().float() for bias in (layer.w13_bias, layer.w2_bias)]
+    gate, up, down = biases = torch.randn(3, 4, 128).bfloat16()
+    for name, stacked in zip(("gate", "up", "down"), biases, strict=True):
+        checkpoint.tensors |= {f"{e}.{name}_proj.bias": it for e, it in enumerate(stacked)}
+    checkpoint.biases = torch.cat((gate, up), 1), down
     expected = checkpoint.expected(*inputs, SiluAndMulWithClamp(1.5).forward_native)
     assert error(run(checkpoint.start(layer), *inputs), expected) < ROUNDING
 
@@ -144,6 +159,14 @@ def test_moe_a8_quantises_the_activations_of_any_4_bit_checkpoint(kind):
     assert error(run(layer, *inputs), checkpoint.expected(*inputs)) < FP8_ROUNDING
 
 
+def test_a_token_gets_the_same_bits_in_any_batch(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    checkpoint = GptOss()
+    layer, inputs = checkpoint.start(checkpoint.layer()), checkpoint.batch(3)
+    assert weights_of(layer)["batch_invariant"]
+    assert torch.equal(run(layer, *(it[:1] for it in inputs)), run(layer, *inputs)[:1])
+
+
 def online_config(name):
     from vllm.config.quantization import QuantizationConfigArgs
     from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
@@ -162,6 +185,7 @@ def online_config(name):
         ("fp8_per_block", "fp8", 0.04),
     ],
 )
+@torch.compiler.set_stance("force_eager")  # vLLM would compile its fp8 quantiser.
 def test_online_quantisation_at_the_start_and_in_a_reload(plain, name, format, rounding):
     from vllm.model_executor.layers.quantization.online import int4, nvfp4
     from vllm.model_executor.model_loader import reload

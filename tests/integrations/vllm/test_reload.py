@@ -107,6 +107,17 @@ def test_an_update_that_fp7_harms_says_so(warnings_of_vllm):
     assert sum("Restart to run them in fp8" in line for line in warnings_of_vllm) == 1
 
 
+def test_gpt_oss_keeps_the_direct_reload_which_alone_reaches_its_experts():
+    from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+
+    model, new = start(Checkpoint(), "moe_bf12", activation="swigluoai"), Checkpoint().exact["down"]
+    start_reload(model)
+    model[0].w13_weight.zero_()
+    model[0].w2_weight.copy_(new)  # Its loader does this.
+    finish_reload(model, CONFIG, torch.get_default_device())
+    assert error(weights_of(model[0])["down"].dequantize(), new) < 1e-4
+
+
 def test_a_direct_reload_that_was_asked_for_keeps_the_memory_and_says_so(
     warnings_of_vllm, monkeypatch
 ):
