@@ -59,7 +59,7 @@ class Fp8Activations(NamedTuple):
     quads: Quads | None = None
 
 
-class Source(NamedTuple):
+class MadeFrom(NamedTuple):
     """The quantised format that another one can be made from without going back to floats."""
 
     name: str
@@ -104,7 +104,7 @@ class Format:
     # (one expert's values, then a scale and a zero point for each weight) -> fp32 [rows, depth]
     dequantize: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _times
     packing: Packing | None = None
-    source: Source | None = None
+    source: MadeFrom | None = None
     activations: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)  # if it is quantised
 
     @property

@@ -13,7 +13,7 @@ At any other K nothing is packed, and `values` are the codes as uint8.
 import torch
 from torch import Tensor
 
-from moe.formats.base import Format, Fp8Activations, Packing, Quads, Source
+from moe.formats.base import Format, Fp8Activations, MadeFrom, Packing, Quads
 from moe.formats.device import fp7 as device
 from moe.formats.device.fp7 import CARRIERS, SPARE_BIT, WORDS
 from moe.formats.device.quads import SPAN
@@ -102,5 +102,5 @@ FP7 = Format(
         {torch.int32: (WORDS.value, (0, 8, 16, 24)), torch.uint8: (1, (0,))},
         _depth,
     ),
-    source=Source(FP8.name, _convert),
+    source=MadeFrom(FP8.name, _convert),
 )

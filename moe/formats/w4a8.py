@@ -12,7 +12,7 @@ from dataclasses import replace
 import triton
 import triton.language as tl
 
-from moe.formats.base import Fp8Activations, Quads, Source
+from moe.formats.base import Fp8Activations, MadeFrom, Quads
 from moe.formats.device.operands import (
     Block,
     Matrix,
@@ -134,11 +134,11 @@ MXFP4_A8 = replace(
     MXFP4,
     name="mxfp4_a8",
     fp8=Fp8Activations(_mxfp4_step, 6.0, SPAN, GROUP, Quads(_unpack_mxfp4, 1.5, by_lane=True)),
-    source=Source(MXFP4.name),
+    source=MadeFrom(MXFP4.name),
 )
 INT4_A8 = replace(
     INT4,
     name="int4_a8",
     fp8=Fp8Activations(_int4_step, 4.0, SPAN, SPAN, Quads(_unpack_int4, 1.2, by_lane=True)),
-    source=Source(INT4.name),
+    source=MadeFrom(INT4.name),
 )

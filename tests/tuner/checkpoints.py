@@ -9,6 +9,7 @@ SIZES = {
 }
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64}
+MXFP4 = {"quant_method": "mxfp4"}
 UNKNOWN = {"quant_method": "bitsandbytes"}
 
 

@@ -84,8 +84,8 @@ def cases(job: Job) -> list[Case]:
     ]
 
 
-def heats(cases: Iterable[Case]) -> list[list[Case]]:
-    """The cases that take turns with each other: a baseline, and those compared with it."""
+def by_baseline(cases: Iterable[Case]) -> list[list[Case]]:
+    """Groups of cases that are timed in turns: a baseline, and those compared with it."""
     found: dict[str, list[Case]] = {}
     for case in cases:
         found.setdefault(case.baseline or case.name, []).append(case)

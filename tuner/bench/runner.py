@@ -17,7 +17,7 @@ from tuner.bench import warm
 from tuner.bench.cell import Crashes, conditions, measure_cell
 from tuner.bench.contenders import vllm
 from tuner.bench.contenders.base import BenchProblem
-from tuner.bench.grids import Case, cases, heats
+from tuner.bench.grids import Case, by_baseline, cases
 from tuner.bench.measures import MEASURES
 from tuner.bench.report import headline, progress, write_report
 from tuner.bench.results import OURS, Results, Row
@@ -80,8 +80,8 @@ def _measure_all(
     started = time.monotonic()
     with compiling(dry_runs(chosen), job.gpu, job.workers, job.timeout_s) as wait:
         crashes = _warm(job, chosen)
-        for heat in heats(chosen):
-            for name, row in _measure_heat(heat, results, wait, crashes):
+        for group in by_baseline(chosen):
+            for name, row in _measure_group(group, results, wait, crashes):
                 results[name].rows.append(row)
                 results[name].write(paths[name])
                 seconds = time.monotonic() - started
@@ -100,16 +100,16 @@ def _warm(job: Job, chosen: list[Case]) -> Crashes:
     return warm.warm(found, workers, log)
 
 
-def _measure_heat(
-    heat: list[Case], results: dict[str, Results], wait: Wait, crashes: Crashes
+def _measure_group(
+    group: list[Case], results: dict[str, Results], wait: Wait, crashes: Crashes
 ) -> Iterator[tuple[str, Row]]:
-    workloads = {case.name: case.job.workload() for case in heat}
+    workloads = {case.name: case.job.workload() for case in group}
     for name, found in results.items():
-        counts = {case.name: MEASURES[name].tokens(case) for case in heat}
+        counts = {case.name: MEASURES[name].tokens(case) for case in group}
         for tokens in dict.fromkeys(chain(*counts.values())):
             problems = [
                 BenchProblem(case, workloads[case.name].batch(tokens))
-                for case in heat
+                for case in group
                 if tokens in counts[case.name]
             ]
             rows = measure_cell(problems, name, wait, crashes)
@@ -122,9 +122,9 @@ def _measure_heat(
 
 
 def dry_runs(chosen: list[Case]) -> dict[Hashable, DryRun]:
-    """In the order in which their kernels will be needed."""
+    """The contenders' dry runs, in the order in which their kernels will be needed."""
     found: dict[Hashable, DryRun] = {}
-    for case in chain(*heats(chosen)):
+    for case in chain(*by_baseline(chosen)):
         workload = case.job.workload("meta")
         for name in case.job.bench.measures:
             for tokens in MEASURES[name].tokens(case):

@@ -1,9 +1,8 @@
 """What a config alone says about serving a model with our back ends."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from moe.formats.registry import FORMATS
 from moe.formats.weight import QuantizedWeight
 from moe.hf.config.activation import read_activation
 from moe.hf.config.fields import Fields
@@ -11,12 +10,10 @@ from moe.hf.source import load_config
 from moe.integrations.serving import A8
 from moe.integrations.serving.backends import source_of
 from moe.tables.server_names import SERVERS, VLLM, Server
-from moe.tiles.gpu import INTERPRETER
+from tuner.check.refusals import model_refusal, split_refusal
 from tuner.config.job import Job, split_shape
 from tuner.errors import TunerError
 from tuner.targets.server.backends import as_served, served_shapes
-
-_LEAST_CAPABILITY = 80
 
 
 class Deployment(NamedTuple):
@@ -38,14 +35,15 @@ def plan_deployment(job: Job) -> Deployment:
     if server is VLLM and job.tp > 1 and job.ep > 1:
         ranks = job.tp * job.ep
         raise TunerError(f"vLLM never splits experts both ways: use tp={ranks} or ep={ranks}")
-    layers, cautions = _read_config(job.hf_model) if job.hf_model else (None, ())
-    experts = job.quantization.experts
-    if declined := (experts and experts.declined) or _gpu_refusal(job):
+    config = load_config(job.hf_model) if job.hf_model else {}
+    layers, cautions = _read_config(config) if config else (None, ())
+    if declined := model_refusal(server, job, config):
         return Deployment(server, job, {}, declined, layers)
     job = _as_stored(job)
-    _check_split(server, job)
+    if declined := split_refusal(server, job):
+        return Deployment(server, job, {}, declined, layers)
     try:
-        shapes = served_shapes(as_served(server, job.shape))
+        shapes = served_shapes(as_served(server, job.shape, job.quantization.method))
     except ValueError as error:
         raise TunerError(str(error)) from None
     backends = {name: replace(job, shape=shape) for name, shape in shapes.items()}
@@ -71,9 +69,9 @@ def _server(job: Job) -> Server:
     return SERVERS.get(job.target) or SERVERS.get(job.serve.engine, VLLM)
 
 
-def _read_config(source: str) -> tuple[int | None, tuple[str, ...]]:
+def _read_config(config: dict[str, Any]) -> tuple[int | None, tuple[str, ...]]:
     """The number of MoE layers, and what the config leaves open."""
-    fields = Fields(load_config(source), None)
+    fields = Fields(config, None)
     count = fields.schedule.count - (fields.values.get("num_nextn_predict_layers") or 0)
     layers = sum(fields.schedule.kind(layer) is not None for layer in range(count))
     try:
@@ -87,12 +85,6 @@ def _read_config(source: str) -> tuple[int | None, tuple[str, ...]]:
     return layers or None, ()
 
 
-def _gpu_refusal(job: Job) -> str | None:
-    if job.gpu == INTERPRETER or job.gpu.is_amd or job.gpu.capability >= _LEAST_CAPABILITY:
-        return None
-    return f"the kernels need sm_{_LEAST_CAPABILITY} or later, and the GPU is {job.gpu.arch}"
-
-
 def _as_stored(job: Job) -> Job:
     """`dtype=` may name a packed format, which stands for the checkpoint that it is made from."""
     found, (backend, stored) = job.quantization, source_of(job.format)
@@ -102,21 +94,9 @@ def _as_stored(job: Job) -> Job:
             f"dtype={job.format}, but the checkpoint's experts are in {own}, and mode=check takes "
             "them as they are: drop dtype="
         )
-    format = str(found.served) if stored == own else job.format if backend == A8 else stored
+    asked = backend == A8 and not found.experts  # For a preset, dtype= describes the checkpoint.
+    format = job.format if asked else str(found.served) if stored == own else stored
     if format == job.format:
         return job
     shape = split_shape(job.layer, format, job.tp, job.ep, found.block(format))
     return replace(job, shape=replace(shape, num_experts=job.shape.num_experts))
-
-
-def _check_split(server: Server, job: Job) -> None:
-    """Both servers' compressed-tensors loaders refuse a shard that ends inside a scale block."""
-    stored, size = source_of(job.format)[1], job.shape.intermediate_size
-    block = job.quantization.block(job.format) or FORMATS[stored].block or (0, 0)
-    whole = job.tp == 1 or not block[1] or size % block[1] == 0 or stored.startswith("mx")
-    if job.quantization.method == "compressed-tensors" and not whole:
-        raise TunerError(
-            f"tp={job.tp} leaves each GPU an intermediate size of {size}, which cuts the "
-            f"checkpoint's scale groups of {block[1]}. {server.title} cannot load that with any "
-            f"back end: use a smaller tp, or ep={job.tp * job.ep}"
-        )

@@ -8,6 +8,7 @@ from moe.hf.checkpoint.schemes import read_expert_settings
 from moe.integrations.serving import A8, PLAIN
 from moe.integrations.serving.backends import served_format, source_of
 from moe.integrations.serving.checkpoint import StoredExperts, read_experts
+from moe.integrations.serving.packing import group_refusal
 from moe.integrations.serving.schemes import UNQUANTIZED
 from tuner.config.fields import as_list
 from tuner.config.schema import Config
@@ -42,6 +43,7 @@ def read_quantization(config: Config) -> Quantization:
         return Quantization(method, experts=experts)
     stored = experts.scheme.format
     served = served_format(PLAIN, stored, experts.fp8_activations)
+    served = stored if group_refusal(served, experts.block[1]) else served
     return Quantization(method, None if stored in _PLAIN_FORMATS else stored, served, experts)
 
 

@@ -29,9 +29,6 @@ from moe.integrations.sglang.stored import Declined, Stored, describe
 from moe.integrations.sglang.weights import Weights
 from moe.runtime.launch import INTERPRETED
 
-# These models choose the layout of their experts, or multiply them, in their own code.
-_OWN_EXPERTS = ("Beam", "Inkling", "MuseSpark")
-
 
 @cache
 def install() -> None:
@@ -72,14 +69,14 @@ def _offer_method(layer: Any, *arguments: Any, **keywords: Any) -> Any:
     if (backend := _requested()) is None:
         return None
     own = type(layer) is not FusedMoE or keywords.get("quant_method") is not None
-    if own or _architecture.startswith(_OWN_EXPERTS):
+    if own or _architecture.startswith(limits.OWN_EXPERTS):
         _say_declined(backend, "this model has its own code for them")
         return None
     return (layer, *arguments), keywords | {"quant_method": Method(backend)}
 
 
 @dataclass
-class Arguments(MoeQuantInfo):
+class RunnerArguments(MoeQuantInfo):
     for_experts: dict[str, Any]
 
 
@@ -131,7 +128,7 @@ class Method(FusedMoEMethodBase):
             "total_experts": max(config.num_experts, layer.num_local_experts),
             "batch_invariant": bool(get_exec().deterministic.enable_deterministic_inference),
         }
-        self._arguments = Arguments(weights.arguments | settings)
+        self._arguments = RunnerArguments(weights.arguments | settings)
         if config.top_k:
             self._warm_up(config.top_k, layer.params_dtype)
 
@@ -153,7 +150,11 @@ class Core(DispatchMoeRunnerCore):
         return self.config.runner_backend
 
     def run_from_dispatch(
-        self, dispatch_output: Any, quant_info: Arguments, runner_config: Any, hooks: Any = None
+        self,
+        dispatch_output: Any,
+        quant_info: RunnerArguments,
+        runner_config: Any,
+        hooks: Any = None,
     ) -> Any:
         x, routed = dispatch_output.hidden_states, dispatch_output.topk_output
         weights, factor = routed.topk_weights.float(), runner_config.routed_scaling_factor

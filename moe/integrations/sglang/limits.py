@@ -6,6 +6,8 @@ from functools import cache
 from typing import Any
 
 SMALLEST_BLOCK = 32
+# These models choose the layout of their experts, or multiply them, in their own code.
+OWN_EXPERTS = ("Beam", "Inkling", "MuseSpark")
 
 log = logging.getLogger("sglang.moe")
 

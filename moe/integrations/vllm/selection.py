@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 
 from moe.formats.registry import FORMATS
 from moe.integrations.vllm.experts import MoeExperts
+from moe.integrations.vllm.families import family_refusal
 from moe.integrations.vllm.kinds import kind_of
 from moe.integrations.vllm.method import adopt
 from moe.integrations.vllm.oracles import choosing_ours
@@ -50,11 +51,7 @@ def _model_refusal() -> str | None:
     if getattr(engine.kernel_config, "monokernel", False):
         return "the specialised decoding kernels read the experts in vLLM's layout"
     family = engine.model_config and engine.model_config.hf_text_config.model_type
-    if family == "ergo":
-        return "Ergo normalises each expert's output before their sum"
-    if family == "flint" and current_platform.is_device_capability_family(100):
-        return "Flint's decoding kernels read the experts in TRT-LLM's layout"
-    return None
+    return family_refusal(family, current_platform.is_device_capability_family(100))
 
 
 def _layer_refusal(config: FusedMoEConfig) -> str | None:

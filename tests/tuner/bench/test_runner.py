@@ -17,7 +17,7 @@ from tuner.bench import runner
 from tuner.bench.contenders import vllm
 from tuner.bench.contenders.base import BenchProblem, Contender
 from tuner.bench.contenders.ours import MOE
-from tuner.bench.grids import TOKENS, cases, heats
+from tuner.bench.grids import TOKENS, by_baseline, cases
 from tuner.bench.measures import MEASURES
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
@@ -173,11 +173,16 @@ def test_the_grids_of_the_packed_formats():
     assert {(case.job.format, case.job.activation) for case in weight_only} == {
         (format, "swiglu") for format in ("int8", "int4", "mxfp4")
     }
-    for name, formats, count in (("bf12", ["bf16", "bf12"], 4), ("fp4", ["mxfp4", "nvfp4"], 3)):
-        assert [[case.job.format for case in heat] for heat in heats(grid(name))] == [
-            formats
-        ] * count
-    assert not any(table_paths(case.job.shape, case.job.gpu) for case in grid("models"))
+    for name, pairs in {
+        "bf12": ["bf16 bf12"] * 4,
+        "fp4": ["mxfp4 nvfp4"] * 3,
+        "fp7": ["fp8 fp7"] * 3,
+        "a8": ["int4 int4_a8"] * 2 + ["mxfp4 mxfp4_a8"] * 3,
+    }.items():
+        assert [" ".join(c.job.format for c in group) for group in by_baseline(grid(name))] == pairs
+    untuned = grid("models") + grid("packed_models")
+    assert {"nvfp4", "fp8", "fp7", "int4_a8"} < {case.job.format for case in untuned}
+    assert not any(table_paths(case.job.shape, case.job.gpu) for case in untuned)
 
 
 def test_a_shape_takes_turns_with_its_baseline(make_job, monkeypatch):

@@ -12,7 +12,7 @@ from moe import reference
 from moe.ops import library
 from moe.tables.server_names import SGLANG, VLLM
 from moe.tiles.gpu import Gpu
-from tests.tuner.checkpoints import AWQ, FP8, UNKNOWN, checkpoint, packed_int4
+from tests.tuner.checkpoints import AWQ, FP8, MXFP4, UNKNOWN, checkpoint, packed_int4
 from tests.tuner.cli.conftest import command  # noqa: F401
 from tests.tuner.fakes import ScriptedClock
 from tuner.check import baselines, numbers, report, runner
@@ -47,6 +47,9 @@ def gpu_job(tmp_path, device, monkeypatch):
         (FP8, "tp=2 target=sglang", "blocks of 128 x 128", "--tp-size 2 --moe-runner-backend moe"),
         (UNKNOWN, "", "leaves these experts to vLLM: ", "-tp 1"),
         (FP8 | {"weight_block_size": [16, 16]}, "", "fp8 blocks of [16, 16]", "-tp 1"),
+        (MXFP4, "tp=16", "cuts the scale groups of 32", "-tp 16"),
+        (MXFP4, "", "moe_a8 runs them in mxfp4_a8", "-tp 1 --moe-backend moe"),
+        (FP8, "", "moe_fp7 runs them in fp7", "-tp 1 --moe-backend moe"),
         (None, "hw.arch=sm_75", "need sm_80 or later", "-tp 1"),
     ],
 )
@@ -74,6 +77,22 @@ def test_the_freed_memory_and_the_table_of_each_back_end(tmp_path):
     assert "the cost model picks. To tune: python -m tuner" in text
 
 
+@pytest.mark.parametrize(
+    ("words", "fields"),
+    [("", {"model_type": "ergo"}), ("target=sglang", {"architectures": ["BeamForCausalLM"]})],
+)
+def test_a_family_with_its_own_code_is_declined(tmp_path, words, fields):
+    job = check_job(checkpoint(tmp_path, **fields), ABSENT, *words.split())
+    assert plan_deployment(job).declined
+
+
+@pytest.mark.parametrize(("group", "tp", "backends"), [(128, 1, 2), (128, 4, 1), (32, 1, 1)])
+def test_fp8_activations_are_offered_only_for_groups_of_128(tmp_path, group, tp, backends):
+    job = check_job(checkpoint(tmp_path, AWQ | {"group_size": group}), ABSENT, f"tp={tp}")
+    found = plan_deployment(job).backends
+    assert len(found) == backends and found["moe"].shape.up_block == (1, min(group, 256 // tp))
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_with_no_gpu_named_a_preset_is_checked_as_it_ships(capsys):
     runner.run_check(check_job("model=gpt_oss_120b"), None)
@@ -84,7 +103,7 @@ def test_with_no_gpu_named_a_preset_is_checked_as_it_ships(capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("tp=4", "cuts the checkpoint's scale groups of 128.*ep=4"),
+        ("tp=4", "cuts the scale groups of 128.*ep=4"),
         ("tp=2 ep=2", "tp=4 or ep=4"),
         ("dtype=fp8", "experts are in int4"),
         ("target=trt", "vllm or sglang"),
@@ -149,10 +168,12 @@ def test_the_timing_ends_at_the_deadline(gpu_job):
     ],
 )
 def test_the_verdict_follows_the_times(gpu_job, ours, words, backend):
-    us = {tokens: {"humming": 100, "moe": own} for tokens, own in zip((8, 64), ours, strict=True)}
+    times = ({"humming": 100, "moe": own, "moe_a8": 50} for own in ours)
+    us = dict(zip((8, 64), times, strict=True))
     speeds = Speeds(Baseline("humming", True, gpu_job, None), us)
     verdict = report.verdict_on_gpu(plan_deployment(gpu_job), speeds, None)
     assert words in verdict.text and verdict.backend == backend
+    assert "moe_a8, which rounds more, gives 2.00x" in verdict.text
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ def test_the_table_is_the_one_that_the_checkpoints_layer_looks_up(tmp_path, more
         (None, "", "bf16", (0, 0), ""),
         (FP8, "target=sglang", "fp8", (128, 128), "SGLang"),
         (AWQ, "tp=2", "int4", (1, 64), ""),
+        (FP8, "dtype=fp7", "fp7", (128, 128), ""),
+        (FP8 | {"expert_dtype": "fp4"}, "", "mxfp4_a8", (1, 32), "add dtype=mxfp4"),
         (FP8, "passes=backward", "bf16", (0, 0), "experts are in fp8"),
         (AWQ, "dtype=bf16", "bf16", (0, 0), "use dtype=int4"),
         (UNKNOWN, "", "bf16", (0, 0), "bitsandbytes"),

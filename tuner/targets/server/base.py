@@ -89,7 +89,7 @@ class ServerTarget(Target):
         return self.experts(gate_up, down, activation, total, call.x.dtype, (up_bias, down_bias))
 
     def layer_shape(self) -> Shape:
-        return as_served(self.server, self.job.shape)
+        return as_served(self.server, self.job.shape, self.job.quantization.method)
 
     def rivals(self) -> Sequence[Choice]:
         if not self.options.compare or not backend_for(self.job.format):
