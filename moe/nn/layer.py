@@ -14,7 +14,7 @@ from moe.formats.registry import PLAIN
 from moe.hf.checkpoint import load
 from moe.hf.config import keywords
 from moe.inputs import Rule
-from moe.nn import loaders
+from moe.nn import loaders, peft_base
 from moe.nn.call import flatten_call
 from moe.nn.latent import LatentProjections
 from moe.nn.routed_experts import RoutedExperts
@@ -83,6 +83,7 @@ class MoELayer(nn.Module):
     """
 
     _version = 1  # of the state dict
+    model_type: str | None = None  # the family in transformers, if a config named one
     _strict = False  # True during this layer's own `load_state_dict(strict=True)`
 
     def __init__(
@@ -253,11 +254,13 @@ class MoELayer(nn.Module):
         if not the layer's.
         """
         self.experts.add_lora(rank, alpha, dtype or self.router.layer_dtype)
+        peft_base.remember_trainable(self)
         return self
 
     def merge_lora(self) -> "MoELayer":
         """Add the adapters into the weights, and remove them. Quantised weights become plain."""
         self.experts.merge_lora(self.router.layer_dtype)
+        peft_base.forget(self)
         return self
 
     def warmup(self, max_tokens: int | None = None, training: bool = False) -> "MoELayer":
@@ -285,6 +288,8 @@ class MoELayer(nn.Module):
         The load is that of all training passes since the last update, on all ranks of the
         data-parallel `group`.
         """
+        if self.experts.lora_rank and self.router.selection_bias is not None:
+            peft_base.remember(self.router, ["selection_bias"])
         self.router.update_selection_bias(rate, Group.of(group, "group"))
 
     def reset_parameters(self) -> None:

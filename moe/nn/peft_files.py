@@ -4,31 +4,34 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe.distributed.shards import whole_shape
+from moe.distributed.split_module import SplitModule
 from moe.hf.source import Source, read_model_json, require
-from moe.inputs import LoRA
-from moe.nn.expert_weights import WEIGHTS
+from moe.nn import peft_base, peft_config
 from moe.nn.layer import MoELayer
-from moe.nn.peft_layout import from_peft, to_peft, weight_names, widen
-from moe.nn.routed_experts import FACTORS, RoutedExperts
+from moe.nn.peft_block import NamedLayer, Tensors
+from moe.nn.peft_config import AdapterConfig
+from moe.nn.peft_families import find_block, join, weight_names
 
-_CONFIG, _TENSORS, _ROOT = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-# These change the maths, or the base weights, and leave no tensor that would give them away.
-_VARIANTS = ("alora_invocation_tokens", "arrow_config", "layer_replication", "use_bdlora")
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "nora")
+_TENSORS, _ROOT = "adapter_model.safetensors", "base_model.model."
+_WRAPPERS = ("", "_orig_mod", "_checkpoint_wrapped_module")  # the names that wrappers add
 
 Layers = nn.Module | Mapping[str, MoELayer]
 
 
 def save_lora(
-    layers: Layers, folder: str | os.PathLike[str], *, interleaved: bool | None = None
+    layers: Layers,
+    folder: str | os.PathLike[str],
+    *,
+    interleaved: bool | None = None,
+    model_type: str | None = None,
+    peft_version: str | None = None,
 ) -> None:
-    """Write the adapters of `layers` for PEFT and `load_lora`.
+    """Write the adapters of `layers`, and all else in them that trains, for PEFT and `load_lora`.
 
     If a layer is split or under FSDP, all ranks call this together, and the first writes.
 
@@ -37,112 +40,155 @@ def save_lora(
             "model.layers.3.mlp".
         folder: Where the two files go.
         interleaved: The rows of transformers' `gate_up_proj` alternate gate, up, as gpt-oss's do.
-            Experts with biases need it said.
+            By default the family decides. Without one, experts with biases need it said.
+        model_type: The family in transformers. A layer that was made from a config knows its own.
+        peft_version: The release of PEFT that will read the folder, if not the installed one.
     """
     safetensors = require("safetensors.torch", "saving adapters")
-    adapted = {name: experts for name, experts in _experts(layers).items() if experts.lora_rank}
-    if not adapted:
+    named = _named_layers(layers, model_type, interleaved)
+    version = peft_config.installed_peft() if peft_version is None else peft_version
+    release = peft_config.parse_release(version)
+    if not any(one.layer.experts.lora_rank for one in named):
         raise ValueError("no layer has adapters: call add_lora() first")
-    tensors: dict[str, Tensor] = {}
-    settings = {}
-    for name, experts in adapted.items():
-        a, b, *down = (experts.gather(factor).cpu() for factor in FACTORS)
-        if _interleaves(experts, interleaved):
-            b = b.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
-        tensors |= to_peft(_ROOT + name, LoRA(a, b, 1), LoRA(down[0], down[1], 1))
-        for weight in weight_names(experts.parts == 2):
-            settings[f"{name}.{weight}"] = experts.lora_rank, experts.alpha
-    rank, alpha = next(iter(settings.values()))
-    config = {
-        "peft_type": "LORA",
-        "r": rank,
-        "lora_alpha": alpha,
-        "rank_pattern": {name: r for name, (r, _) in settings.items() if r != rank},
-        "alpha_pattern": {name: own for name, (_, own) in settings.items() if own != alpha},
-        "target_modules": [],
-        "target_parameters": list(settings),
-    }
-    together = any(e.split.size > 1 or hasattr(e.down_lora_a, "to_local") for e in adapted.values())
-    if not together or torch.distributed.get_rank() == 0:
+    tensors: Tensors = {}
+    settings, whole_modules = {}, []
+    for one in named:
+        if (experts := one.layer.experts).lora_rank:
+            tensors |= one.write_adapters(release)
+            for weight in weight_names(one.layer):
+                settings[join(one.name, f"experts.{weight}")] = experts.lora_rank, experts.alpha
+        trained, modules = one.write_trained()
+        tensors |= trained
+        whole_modules += modules
+    for name, module in _other_modules(layers).items():
+        trained = peft_base.trained_values(module, peft_base.own_tensors(module))
+        tensors |= {join(name, own): value for own, value in trained.items()}
+        if trained and not list(module.children()):
+            whole_modules.append(name)
+    if not _saves_together(named) or torch.distributed.get_rank() == 0:
+        # Copies, since safetensors refuses tensors that share memory.
+        packed = torch.contiguous_format
+        tensors = {_ROOT + key: t.clone(memory_format=packed) for key, t in tensors.items()}
+        config = peft_config.make_config(settings, whole_modules, version)
         (path := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
-        safetensors.save_file(tensors, path / _TENSORS, {"format": "pt"})
-        (path / _CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        # An earlier save stays whole until both files of this one are.
+        drafts = {name: path / f"{name}.{os.getpid()}.tmp" for name in (_TENSORS, peft_config.NAME)}
+        try:
+            safetensors.save_file(tensors, drafts[_TENSORS], {"format": "pt"})
+            drafts[peft_config.NAME].write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+            for name, draft in drafts.items():
+                draft.replace(path / name)
+        finally:
+            for draft in drafts.values():
+                draft.unlink(missing_ok=True)
 
 
 def load_lora(
-    layers: Layers, source: str | os.PathLike[str], *, interleaved: bool | None = None
+    layers: Layers,
+    source: str | os.PathLike[str],
+    *,
+    interleaved: bool | None = None,
+    model_type: str | None = None,
 ) -> None:
-    """Give `layers` the adapters that PEFT or `save_lora` wrote. Each rank keeps its own part.
+    """Give `layers` what PEFT or `save_lora` wrote, in place of any earlier adapter.
+
+    Each rank keeps its own part. If the folder is refused, nothing changes.
 
     Args:
         layers: A model, or `MoELayer`s by name. With names, other modules' adapters are left out.
         source: A folder or a hub id.
         interleaved: As for `save_lora`.
+        model_type: As for `save_lora`.
     """
+    named = _named_layers(layers, model_type, interleaved)
     config, tensors = _read(Source.of(source))
-    states = {}
-    for name, experts in _experts(layers).items():
-        shapes: Any = tuple(
-            tuple(whole_shape(shape, experts.cuts(weight)))
-            for weight, shape in zip(WEIGHTS, experts.shapes, strict=True)
-        )
-        if any(adapters := from_peft(name, tensors, config, shapes)):
-            states[experts] = _state(experts, adapters, shapes, interleaved)
-    blocks = tuple(f"{name}." for name in layers) if isinstance(layers, Mapping) else ("",)
-    unused = [key for key in tensors if f".{key}".startswith(tuple(f".{b}" for b in blocks))]
-    if not states:
+    example = min((key for key in tensors if "experts." in key), default=min(tensors, default=""))
+    adapters = {one.layer.experts: one.read_adapters(tensors, config) for one in named}
+    values: dict[nn.Module, Tensors] = {}
+    for one in named:
+        values |= one.read_trained(tensors)
+    for name, module in _other_modules(layers).items():
+        keys = {own: join(name, own) for own in peft_base.own_tensors(module)}
+        values[module] = {own: tensors.pop(key) for own, key in keys.items() if key in tensors}
+    if not any(adapters.values()) and not any(values.values()):
         raise ValueError(
-            f"{source} has no adapter for these layers, but {min(tensors, default='nothing')}: "
-            'pass them by the names that it uses, as in {"model.layers.3.mlp": layer}'
+            f"{source} has no adapter for these layers, but {example or 'nothing'}: pass them by "
+            'the names that it uses, as in {"model.layers.3.mlp": layer}'
         )
-    if unused:
+    places = {""} if isinstance(layers, nn.Module) else {p for n in named for p in n.places()}
+    if unused := next((key for key in tensors if not places.isdisjoint(_parents(key))), None):
         raise ValueError(
-            f"{source} also holds {unused[0]}, and only routed experts take adapters here: load it "
-            "with PEFT, or pass a dict of just those layers that it leaves otherwise unchanged"
+            f"{source} also holds {unused}, which these layers cannot take: only routed experts "
+            "have adapters here. Merge it with PEFT and load the merged model, or pass a dict of "
+            "just those layers that it leaves otherwise unchanged"
         )
-    for experts, state in states.items():
-        experts.load_state_dict(state, strict=False)
+    for experts, state in adapters.items():
+        if state or experts.lora_rank:
+            _check_writable(experts)
+            experts.check_state(dict(state))
+    for module, own in values.items():
+        _check_values(module, own)
+    for module, own in values.items():
+        peft_base.replace(module, own)
+    for one in named:
+        _give_adapters(one.layer, adapters[one.layer.experts])
 
 
-def _experts(layers: Layers) -> dict[str, RoutedExperts]:
-    """By their modules' names, without what wrappers add to those."""
+def _named_layers(
+    layers: Layers, model_type: str | None, interleaved: bool | None
+) -> list[NamedLayer]:
+    if model_type is not None and (not isinstance(model_type, str) or not find_block(model_type)):
+        raise ValueError(
+            f"model_type={model_type!r} is not a listed family: pass one whose MoE block has the "
+            'same names in transformers, such as "qwen3_moe" or "deepseek_v3"'
+        )
     if isinstance(layers, nn.Module):
         layers = {name: m for name, m in layers.named_modules() if isinstance(m, MoELayer)}
     if not isinstance(layers, Mapping) or not all(isinstance(m, MoELayer) for m in layers.values()):
         raise ValueError(f"layers is a {type(layers).__name__}: pass a model, or MoELayers by name")
-    added = ("", "_orig_mod", "_checkpoint_wrapped_module")
-    return {
-        ".".join(part for part in (*name.split("."), "experts") if part not in added): layer.experts
+    return [
+        NamedLayer(_plain_name(name), layer, model_type or layer.model_type, interleaved)
         for name, layer in layers.items()
+    ]
+
+
+def _other_modules(layers: Layers) -> dict[str, nn.Module]:
+    """A model's modules that have tensors of their own, outside its `MoELayer`s."""
+    if not isinstance(layers, nn.Module):
+        return {}
+    inside = {part for m in layers.modules() if isinstance(m, MoELayer) for part in m.modules()}
+    return {
+        _plain_name(name): module
+        for name, module in layers.named_modules()
+        if module not in inside and peft_base.own_tensors(module)
     }
 
 
-def _interleaves(experts: RoutedExperts, interleaved: bool | None) -> bool:
-    if interleaved is None and experts.parts == 2 and experts.gate_up_bias is not None:
-        raise ValueError(
-            "PEFT's files do not say in which order gate and up rows come: pass interleaved=True "
-            "for gpt-oss, and False for a model whose gate rows come first"
-        )
-    return bool(interleaved) and experts.parts == 2
+def _plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def _read(source: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _parents(key: str) -> list[str]:
+    parts = key.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts))]
+
+
+def _saves_together(named: list[NamedLayer]) -> bool:
+    return any(
+        one.layer.split.size > 1 or any(hasattr(p, "to_local") for p in one.layer.parameters())
+        for one in named
+    )
+
+
+def _read(source: Source) -> tuple[AdapterConfig, Tensors]:
     safetensors = require("safetensors", "loading adapters")
-    settings, stored = source.find(_CONFIG), source.find(_TENSORS)
+    settings, stored = source.find(peft_config.NAME), source.find(_TENSORS)
     if settings is None or stored is None:
         raise ValueError(
-            f"{source.name} lacks {_CONFIG} or {_TENSORS}: pass the folder that save_lora or "
-            "PEFT's save_pretrained wrote"
+            f"{source.name} lacks {peft_config.NAME} or {_TENSORS}: pass the folder that save_lora "
+            "or PEFT's save_pretrained wrote"
         )
-    config = read_model_json(settings)
-    refused = [field for field in _VARIANTS if config.get(field)]
-    refused += ["peft_type"] * (config.get("peft_type") != "LORA")
-    refused += ["init_lora_weights"] * (config.get("init_lora_weights") not in _PLAIN_STARTS)
-    if refused:
-        raise ValueError(
-            f"{settings} has {refused[0]}={config.get(refused[0])!r}, which is not plain LoRA: "
-            "merge it with PEFT, and load the merged model"
-        )
+    config = AdapterConfig(read_model_json(settings))
     try:
         tensors = require("safetensors.torch", "loading adapters").load_file(stored)
     except safetensors.SafetensorError as error:
@@ -150,23 +196,37 @@ def _read(source: Source) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return config, {key.removeprefix(_ROOT): tensor for key, tensor in tensors.items()}
 
 
-def _state(
-    experts: RoutedExperts, adapters: Any, shapes: Any, interleaved: bool | None
-) -> dict[str, Tensor]:
-    """A layer has one rank and one scale. A projection that the file leaves alone gets zeros."""
-    experts.check_not_under_fsdp("load the adapters before fully_shard")
-    given = [adapter for adapter in adapters if adapter is not None]
-    rank, (like, _, scale) = max(adapter.a.shape[1] for adapter in given), given[0]
-    if experts.lora_rank not in (0, rank):
+def _check_writable(module: nn.Module) -> None:
+    tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    if any(hasattr(tensor, "to_local") for tensor in tensors):
+        raise ValueError("FSDP holds the weights in pieces: load the adapters before fully_shard")
+    if any(tensor.is_meta for tensor in tensors):
         raise ValueError(
-            f"the adapters have rank {rank}, and the layer's {experts.lora_rank}: load them into "
-            "a layer that has none"
+            f"the weights of {type(module).__name__} are on the meta device: load the adapters "
+            "after the weights, and before offloading"
         )
-    factors: list[Tensor] = []
-    for adapter, (count, rows, depth) in zip(adapters, shapes, strict=True):
-        zeros = LoRA(like.new_zeros(count, 0, depth), like.new_zeros(count, rows, 0), scale)
-        factors += widen(adapter or zeros, rank, scale)[:2]
-    if _interleaves(experts, interleaved):
-        factors[1] = factors[1].unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
-    alpha = torch.tensor(scale * rank, dtype=torch.float64, device="cpu")
-    return dict(zip(FACTORS, factors, strict=True)) | {"lora_alpha": alpha}
+
+
+def _check_values(module: nn.Module, values: Tensors) -> None:
+    if values or peft_base.base_values(module):
+        _check_writable(module)
+    for name, value in values.items():
+        held: Tensor = getattr(module, name)
+        cuts = module.cuts(name) if isinstance(module, SplitModule) else ()
+        shape = whole_shape(held.shape, cuts)
+        if value.shape != shape or value.is_floating_point() != held.is_floating_point():
+            raise ValueError(
+                f"the adapter has {value.dtype} {list(value.shape)} for {type(module).__name__}'s "
+                f"{name}, which is {held.dtype} {list(shape)}: load it into the model that it was "
+                "trained on"
+            )
+
+
+def _give_adapters(layer: MoELayer, state: Tensors) -> None:
+    experts = layer.experts
+    if state:
+        experts.load_state_dict(state, strict=False)
+        peft_base.remember_trainable(layer)
+    elif experts.lora_rank:  # In place, since an optimiser may hold the factors.
+        experts.reset_parameter("gate_up_lora_b")
+        experts.reset_parameter("down_lora_b")

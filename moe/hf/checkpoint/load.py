@@ -77,6 +77,7 @@ def from_pretrained(
     state |= _read_routed(built, reader, layout.experts, device, dtype)
     state |= _read_dense(reader, layout, keywords, device, dtype)
     built.load_state_dict(built.state_dict(keep_vars=True) | state, assign=True)
+    built.model_type = fields.values.get("model_type")
     return built.eval()
 
 

@@ -25,7 +25,10 @@ _Layer = TypeVar("_Layer")
 
 def from_config(cls: Callable[..., _Layer], config: Any, **overrides: Any) -> _Layer:
     """A layer with random weights. `layer=` is needed only if the layers differ."""
-    return cls(**read_config(config, **overrides))
+    config = load_config(config)
+    built: Any = cls(**read_config(config, **overrides))
+    built.model_type = Fields(config, None).values.get("model_type")
+    return built
 
 
 def read_config(source: Any, layer: int | None = None, **overrides: Any) -> dict[str, Any]:
