@@ -117,6 +117,9 @@ def _plan_load(plan: Callable[[Any], Any], planner: Any) -> Any:
             entry = planner.metadata.state_dict_metadata.get(key := prefix + name)
             if hasattr(entry, "size"):
                 saved[key] = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+                if key in state and state[key].dim() == 4 and len(entry.size) == 3:
+                    # `quantize_experts` gives 8-bit values an axis that earlier releases did not.
+                    state[key] = state[key].squeeze(1)
                 if rule.taken and key not in state:
                     _ask_for(planner, key, saved[key], beside=prefix + rule.anchors[0])
     _compare(state, saved)

@@ -1,22 +1,27 @@
 """Which of our activations an experts module computes.
 
-Its flags do not say. So the module's `_apply_gate` is recognised, by the class that defines it,
-and any other function stays unfused.
+Its flags do not say. So the module's `_apply_gate` is recognised by the class that defines it, and
+then compared with our activation on a grid of inputs, in case a release has changed its formula.
+Any other function stays unfused.
 """
 
+import inspect
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 
 from moe.activations import spell
+from moe.reference import activate
 
 ExpertsModule: TypeAlias = Any  # transformers gives these modules no common class
 
 _SILU = "swiglu", "silu_ungated"
 _TANH_GELU = "geglu_tanh", "gelu_tanh_ungated"
-# By the class of `act_fn`: ours if it gates, and ours if it does not.
+# By the class of `act_fn`: our activation for gated experts, and ours for ungated ones.
 _FUNCTIONS = {
     "SiLUActivation": _SILU,
     "SiLU": _SILU,
@@ -27,12 +32,39 @@ _FUNCTIONS = {
     "AccurateGELUActivation": _TANH_GELU,
     "ReLUSquaredActivation": (None, "relu2"),
 }
+_OPTIONS = {"is_concatenated", "is_transposed", "has_bias", "has_gate", "has_post_expert_norm"}
+# By module: the functions that were last compared with one of ours, and whether they agreed.
+_COMPARED: WeakKeyDictionary[Any, tuple[object, bool]] = WeakKeyDictionary()
 
 
 def fused_activation(module: ExpertsModule) -> str | None:
-    """None unless the kernels certainly compute the same."""
+    """The kernels' name for the module's activation, or None unless they compute the same."""
     if normalizes(module):
         return None
+    try:
+        name = _recognize(module)
+    except AttributeError:  # A release has renamed one of the module's settings.
+        return None
+    return name if name is not None and _agrees(module, name) else None
+
+
+def new_options(module: ExpertsModule) -> list[str]:
+    """The options of transformers' experts that we do not know, and that this module uses."""
+    from transformers.integrations.moe import use_experts_implementation
+
+    return [
+        name
+        for name, option in inspect.signature(use_experts_implementation).parameters.items()
+        if name not in _OPTIONS and vars(module).get(name, option.default) != option.default
+    ]
+
+
+def normalizes(module: ExpertsModule) -> bool:
+    """Whether each expert's output passes a norm before it is weighed."""
+    return module.__dict__.get("has_post_expert_norm", False)
+
+
+def _recognize(module: ExpertsModule) -> str | None:
     if not module.has_gate:
         return _function(module)[1]
     if "_apply_gate" in module.__dict__:
@@ -41,9 +73,34 @@ def fused_activation(module: ExpertsModule) -> str | None:
     return form(module) if form else None
 
 
-def normalizes(module: ExpertsModule) -> bool:
-    """Whether each expert's output passes a norm before it is weighed."""
-    return module.__dict__.get("has_post_expert_norm", False)
+@torch.compiler.assume_constant_result
+def _agrees(module: ExpertsModule, name: str) -> bool:
+    function = vars(module).get("_modules", {}).get("act_fn")
+    code = getattr(type(module), "_apply_gate", None), getattr(type(function), "forward", None)
+    compared, agrees = _COMPARED.get(module, (None, False))
+    if compared != (name, function, code):
+        # A new thread is outside the caller's autocast, tracing and dispatch modes.
+        with ThreadPoolExecutor(1) as thread:
+            agrees = not new_options(module) and thread.submit(_computes, module, name).result()
+        _COMPARED[module] = (name, function, code), agrees
+    return agrees
+
+
+def _computes(module: ExpertsModule, name: str) -> bool:
+    """Compare the two on pairs of gate and up that reach beyond any clamp."""
+    sizes = torch.logspace(-2, 3, 32, dtype=torch.float32, device="cpu")
+    gate, up = torch.meshgrid(*[torch.cat((-sizes, sizes))] * 2, indexing="ij")
+    ours = theirs = torch.cat((gate, up), 1) if module.has_gate else gate
+    if module.has_gate and not vars(module).get("is_concatenated", True):
+        theirs = torch.stack((gate, up), 2).flatten(1)
+    expected = activate(ours, name, module.has_gate)
+    try:
+        actual = (module._apply_gate if module.has_gate else module.act_fn)(theirs.clone())
+        error = (actual - expected).abs()
+    except (RuntimeError, TypeError, ValueError):  # It needs other arguments than it did.
+        return False
+    # Equal formulas round differently, most of all where GELU's terms cancel.
+    return bool((error <= 1e-5 * expected.abs() + 1e-6 * (1 + gate.abs()) * (1 + up.abs())).all())
 
 
 @torch.compiler.assume_constant_result  # torch 2.13 cannot trace a function's `__qualname__`.

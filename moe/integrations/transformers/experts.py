@@ -7,14 +7,19 @@ adapters that replace a weight, and torch.compile all see what they would withou
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.integrations.moe import grouped_mm_experts_forward
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.utils import logging
 
 from moe.formats.weight import QuantizedWeight, Weight
 from moe.functional import fused_experts
-from moe.integrations.transformers.activation import ExpertsModule, fused_activation, normalizes
+from moe.integrations.transformers.activation import (
+    ExpertsModule,
+    fused_activation,
+    new_options,
+    normalizes,
+)
 from moe.integrations.transformers.lora import lent_adapter
-from moe.integrations.transformers.weights import fp8_weight, plain_weight, weight_names
+from moe.integrations.transformers.weights import fp8_weight, is_packed, plain_weight, weight_names
 
 _LOGGER = logging.get_logger("transformers.moe")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -25,8 +30,14 @@ def plain_forward(
 ) -> Tensor:
     activation = fused_activation(module)
     if activation is None:
+        if is_packed(module):
+            raise ValueError(
+                f"{type(module).__name__} was packed, and has since been given an activation or "
+                "norm that the kernels lack: leave this model unquantised"
+            )
         _report_unfused(module)
-        return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
+        stock = ALL_EXPERTS_FUNCTIONS["grouped_mm"]
+        return stock(module, hidden_states, top_k_index, top_k_weights)
     weights = [plain_weight(module, name) for name in weight_names(module)]
     return _run(module, hidden_states, weights, top_k_index, top_k_weights, activation)
 
@@ -34,7 +45,7 @@ def plain_forward(
 def fp8_forward(
     module: ExpertsModule, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """For `FP8Experts`. The weights are frozen; gradients pass through them."""
+    """Run `FP8Experts`. Their weights are frozen, and gradients pass through them."""
     if module.down_proj.element_size() > 1:  # The checkpoint left this layer unquantised.
         return plain_forward(module, hidden_states, top_k_index, top_k_weights)
     if "parametrizations" in module._modules:
@@ -45,6 +56,11 @@ def fp8_forward(
     gate_up, down = (fp8_weight(module, name) for name in weight_names(module))
     activation = fused_activation(module)
     if activation is None:
+        if unknown := new_options(module):
+            raise ValueError(
+                f"{type(module).__name__} has {unknown[0]}, which moe does not know: upgrade "
+                "moe-triton, or use another experts_implementation"
+            )
         _report_unfused(module)
         return _one_by_one(module, hidden_states, gate_up, down, top_k_index, top_k_weights)
     return _run(module, hidden_states, [gate_up, down], top_k_index, top_k_weights, activation)
@@ -103,7 +119,7 @@ def _one_by_one(
     ids: Tensor,
     topk_weights: Tensor,
 ) -> Tensor:
-    """The module's own activation, with only one expert dequantised at a time."""
+    """Run the experts with the module's own activation, dequantising one at a time."""
     activate = module._apply_gate if module.has_gate else module.act_fn
     count, out = down.shape[0], torch.zeros_like(x, dtype=torch.float32)
     for expert in ids.unique().tolist():
@@ -128,4 +144,4 @@ def _report_unfused(module: ExpertsModule) -> None:
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # Even an idle `to` takes time.
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # A no-op `to` costs host time.

@@ -1,25 +1,25 @@
 """Registers the experts with transformers, which is imported only then."""
 
-import functools
+import pkgutil
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
 from moe.hf.source import require
-from moe.integrations.transformers import NAME, lora
+from moe.integrations.transformers import NAME, lora, packed
+from moe.integrations.transformers.patches import warn_of_change, wrap
 from moe.integrations.transformers.weights import is_hooked
+
+_UNWARNED = f'a model that ignores experts_implementation="{NAME}" may not warn of it'
 
 
 def register_transformers() -> None:
     """Make `experts_implementation="moe"` available in transformers, fp8 checkpoints included."""
     transformers = require("transformers", "register_transformers()")
     try:
-        from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
         from transformers.integrations.moe import ExpertsInterface
-        from transformers.quantizers import HfQuantizer
 
         from moe.integrations.transformers.experts import fp8_forward, plain_forward
     except ImportError as error:
@@ -28,39 +28,54 @@ def register_transformers() -> None:
             f"package was tested with ({error}): install transformers 5.17"
         ) from error
     ExpertsInterface.register(NAME, plain_forward)
-    FP8ExpertsInterface.register(NAME, fp8_forward)
+    if fp8 := _find("integrations.finegrained_fp8:FP8ExpertsInterface", "fp8 checkpoints raise"):
+        fp8.register(NAME, fp8_forward)
     # transformers accepts the name for any model, and never calls us where there is no hook.
-    _follow(transformers.PreTrainedModel, "post_init", _check_model)
-    _follow(transformers.PreTrainedModel, "set_experts_implementation", _check_request)
-    _follow(HfQuantizer, "postprocess_model", lambda _, model, **__: _check_model(model))
-    with suppress(ImportError):
-        from peft.tuners.lora.layer import ParamWrapper
+    model = transformers.PreTrainedModel
+    wrap(model, "post_init", _post_init, _UNWARNED)
+    wrap(model, "set_experts_implementation", _set_implementation, _UNWARNED)
+    if quantizer := _find("quantizers:HfQuantizer", _UNWARNED):
+        wrap(quantizer, "postprocess_model", _postprocess, _UNWARNED)
+    packed.guard_models(model)
+    lora.install()
 
-        lora.install(ParamWrapper)
+
+def _find(path: str, without: str) -> Any:
+    try:
+        return pkgutil.resolve_name(f"transformers.{path}")
+    except (ImportError, AttributeError):
+        warn_of_change(f"transformers' {path.partition(':')[2]} is gone", without)
+        return None
 
 
-def _follow(owner: type, name: str, check: Callable[..., None]) -> None:
-    """From now on `check` runs after the method, with the same arguments."""
-    method = getattr(owner, name)
-    if hasattr(method, "followed_by"):
-        return
+def _post_init(method: Callable[..., Any], model: Any, *args: Any, **keywords: Any) -> Any:
+    result = method(model, *args, **keywords)
+    _check_model(model)
+    return result
 
-    @functools.wraps(method)
-    def followed(*args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
-        check(*args, **kwargs)
-        return result
 
-    followed.followed_by = check  # type: ignore[attr-defined]
-    setattr(owner, name, followed)
+def _postprocess(method: Callable[..., Any], quantizer: Any, model: Any, **keywords: Any) -> Any:
+    result = method(quantizer, model, **keywords)
+    _check_model(model)
+    return result
+
+
+def _set_implementation(
+    method: Callable[..., Any], model: Any, experts_implementation: Any, *args: Any, **keywords: Any
+) -> Any:
+    result = method(model, experts_implementation, *args, **keywords)
+    _check_request(model, experts_implementation)
+    return result
 
 
 def _check_model(model: Any) -> None:
-    _check_request(model, model.config._experts_implementation)
+    if hasattr(model.config, "_experts_implementation"):
+        _check_request(model, model.config._experts_implementation)
+    else:
+        warn_of_change("The config's _experts_implementation is gone", _UNWARNED)
 
 
-def _check_request(model: nn.Module, experts_implementation: Any) -> None:
-    requested = experts_implementation
+def _check_request(model: nn.Module, requested: Any) -> None:
     if NAME not in (requested.values() if isinstance(requested, dict) else [requested]):
         return
     modules = dict(model.named_modules())
@@ -72,6 +87,6 @@ def _check_request(model: nn.Module, experts_implementation: Any) -> None:
                 f"{type(module).__name__} has no hook for an experts_implementation, so "
                 f'"{NAME}" changes nothing in this model: drop the setting, or try its MoE blocks '
                 "with moe.MoELayer.from_pretrained()",
-                stacklevel=1,  # One place, so that nested models warn once.
+                stacklevel=1,  # Nested models then warn from one line, and so only once.
             )
             return

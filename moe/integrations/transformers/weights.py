@@ -1,15 +1,18 @@
 """An experts module's tensors, viewed as `fused_experts` takes them."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moe.formats.weight import QuantizedWeight, Weight, repeat_scales
 from moe.hf.checkpoint.decoders import float_scales
+from moe.integrations.transformers import NAME
 from moe.integrations.transformers.activation import ExpertsModule
 
 FORMAT = "_moe_format"  # the attribute that `quantize_experts` sets
+FIELDS = "scales", "zeros", "input_scale", "global_scales"  # the buffers beside a packed weight
 
 
 def is_hooked(module: object) -> bool:
@@ -17,22 +20,29 @@ def is_hooked(module: object) -> bool:
     return {"has_gate", "is_concatenated", "config"} <= vars(module).keys()
 
 
+def is_packed(module: object) -> bool:
+    return FORMAT in vars(module)
+
+
+def runs_on_moe(config: Any) -> bool:
+    return getattr(config, "_experts_implementation", None) == NAME
+
+
 def weight_names(module: ExpertsModule) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
 def plain_weight(module: ExpertsModule, name: str) -> Weight:
-    """Of a module that transformers has not quantised, though `quantize_experts` may have."""
+    """A weight that transformers has not quantised, though `quantize_experts` may have."""
     values = getattr(module, name)
     if (format := module.__dict__.get(FORMAT)) is None:
         return values.mT if module.is_transposed else values
-    fields = "scales", "zeros", "input_scale", "global_scales"
-    tensors = {field: module._buffers.get(f"{name}_{field}") for field in fields}
-    return QuantizedWeight(values, format=format, **tensors)
+    tensors = {field: module._buffers.get(f"{name}_{field}") for field in FIELDS}
+    return QuantizedWeight(values[:, 0] if values.dim() == 4 else values, format=format, **tensors)
 
 
 def fp8_weight(module: ExpertsModule, name: str) -> QuantizedWeight:
-    """Of `FP8Experts`. transformers marks even fp8 tensors as trainable."""
+    """A weight of `FP8Experts`, detached, since transformers marks fp8 tensors as trainable."""
     values = getattr(module, name).detach()
     scales = getattr(module, f"{name}_scale_inv").detach()
     exponents = scales.element_size() == 1

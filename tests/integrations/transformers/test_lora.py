@@ -44,6 +44,8 @@ def results(model, inputs):
 def test_gradients_match_peft_and_no_weight_is_merged(family, targets, second, device):
     model = peft.get_peft_model(tiny.make_model(family), lora(targets)).to(device)
     if second:
+        if peft.__version__.startswith("0.18."):
+            pytest.skip("this PEFT allows one adapter on parameters")
         model.add_adapter("second", lora(targets, r=2, use_rslora=True))
         model.base_model.set_adapter(["default", "second"])
     inputs = torch.randn(5, HIDDEN, device=device), *routing(5, device)
@@ -77,10 +79,64 @@ def test_adapters_on_fp8_experts_add_to_the_scaled_weights(plain):
     assert relative_error(pair[0](x, *picks), expected) > 0.03
 
 
-def test_packing_before_peft_names_the_order(plain):
-    model = moe.quantize_experts(tiny.make_model("qwen3_moe").bfloat16(), "nvfp4")
-    with pytest.raises(ValueError, match=r"get_peft_model\(\), and then"):
-        peft.get_peft_model(model, lora())(torch.tensor([[1]]))
+def test_adapters_are_not_merged_into_fp8_values(plain):
+    experts, _ = fp8_experts("cpu", {})
+    model = peft.get_peft_model(torch.nn.ModuleDict({"experts": experts}), lora())
+    with pytest.raises(ValueError, match="dequantize=True"):
+        model.merge_and_unload(safe_merge=True)
+
+
+def adapted_output(model, inputs):
+    with torch.no_grad():
+        return tiny.moe_block(getattr(model, "get_base_model", lambda: model)()).experts(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("family", "format"), [("qwen3_moe", "int4"), ("qwen3_moe", "fp8"), ("gpt_oss", "int8")]
+)
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_adapters_load_onto_packed_experts_and_merge_into_them(
+    family, format, safe_merge, tmp_path, plain
+):
+    model = tiny.make_model(family).bfloat16()
+    inputs = torch.randn(9, HIDDEN).bfloat16(), *routing(9, "cpu")
+    first = peft.get_peft_model(copy.deepcopy(model), lora())
+    for name, factor in first.named_parameters():
+        factor.data *= (
+            5 if family == "gpt_oss" and "lora_B" in name else 1
+        )  # Its weights are large.
+    first.save_pretrained(tmp_path)
+    expected = adapted_output(moe.quantize_experts(first, format), inputs)
+    model = moe.quantize_experts(model, format)
+    assert relative_error(adapted_output(model, inputs), expected) > 0.2
+    model = peft.PeftModel.from_pretrained(model, tmp_path)
+    assert relative_error(adapted_output(model, inputs), expected) < 0.01
+    model.merge_and_unload(safe_merge=safe_merge).save_pretrained(tmp_path / "merged")
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert relative_error(adapted_output(merged, inputs), expected) < 0.08
+
+
+def test_an_adapter_is_taken_out_of_experts_that_were_packed_with_it(plain):
+    model = peft.get_peft_model(tiny.make_model("qwen3_moe").bfloat16(), lora())
+    inputs = torch.randn(9, HIDDEN).bfloat16(), *routing(9, "cpu")
+    expected = adapted_output(model, inputs)
+    model.merge_adapter()
+    moe.quantize_experts(model, "int8").unmerge_adapter()
+    assert relative_error(adapted_output(model, inputs), expected) < 0.03
+
+
+def test_trainer_resumes_adapters_over_packed_experts(tmp_path, plain):
+    base = moe.quantize_experts(tiny.make_model("qwen3_moe").bfloat16(), "int4")
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(64, (4, 6))]
+    settings = {"max_steps": 2, "save_steps": 1, "use_cpu": True, "report_to": []}
+    models = [peft.get_peft_model(copy.deepcopy(base), lora()) for _ in range(2)]
+    for model, checkpoint in zip(models, (None, tmp_path / "checkpoint-1"), strict=True):
+        arguments = transformers.TrainingArguments(tmp_path, **settings)
+        transformers.Trainer(model, arguments, train_dataset=data).train(
+            checkpoint and str(checkpoint)
+        )
+    trained = ([p for p in model.parameters() if p.requires_grad] for model in models)
+    assert max(map(relative_error, *trained)) < 1e-4
 
 
 def test_trainer_gives_the_adapters_that_it_gives_the_stock_model(tmp_path, plain):
