@@ -1,4 +1,7 @@
-"""Races between CUDA graphs, and the rates that this GPU really reaches."""
+"""Times CUDA graphs against each other, and measures the rates that this GPU really reaches.
+
+A lap is one timed replay of a contender's calls. In a race, the contenders take laps in turns.
+"""
 
 import gc
 import statistics
@@ -31,7 +34,7 @@ class Ceilings(NamedTuple):
     fp8_tflops: float
 
     def rates(self, format: str) -> tuple[float, float]:
-        """The bandwidth and the matrix rate that bound weights of this format."""
+        """The bandwidth and the matrix rate that limit a pass in this format."""
         fp8 = get_format(format).fp8 is not None
         return self.tb_per_s, self.fp8_tflops if fp8 else self.tflops
 
@@ -80,7 +83,7 @@ class GraphClock:
         self._filler = torch.zeros(2 * self._gpu.cache_bytes // 4, device="cuda")
         self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         self._filler.sum()
-        # A pool dies with its last graph, and cannot be named again afterwards.
+        # A memory pool is freed with its last graph, so this graph keeps it alive.
         self._keeper = self._capture(lambda _: self._filler.sum(), 1)
 
     def record(self, run: Run, calls: int) -> Lap:

@@ -1,4 +1,7 @@
-"""Measures one token count: each contender is checked, and those that pass take turns."""
+"""Measures a cell, which is one shape at one token count.
+
+Each contender's output is checked, and those that pass are timed in turns.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,7 +31,7 @@ class _Checked(NamedTuple):
 
 @contextmanager
 def conditions(job: Job) -> Iterator[None]:
-    """The job's tables and device. A compiled peer may compile anew for each problem."""
+    """Select the job's tables and device, and let `torch.compile` recompile for each problem."""
     with job.selected(), torch._dynamo.config.patch(recompile_limit=256):
         yield
 
@@ -36,7 +39,7 @@ def conditions(job: Job) -> Iterator[None]:
 def measure_cell(
     problems: Sequence[BenchProblem], name: str, wait: Wait, crashes: Crashes
 ) -> list[Row]:
-    """A row for each problem. They share their turns, so that their rows can be compared."""
+    """A row for each problem. All are timed in the same turns, so that the rows are comparable."""
     measure, rows = MEASURES[name], [_empty_row(problem, name) for problem in problems]
     entries: dict[tuple[int, str, str], _Checked] = {}
     with torch.set_grad_enabled(measure.trains):
@@ -73,7 +76,7 @@ def _empty_row(problem: BenchProblem, name: str) -> Row:
 
 
 def enter(problem: BenchProblem, measure: Measure, who: str, row: Row) -> dict[str, _Checked]:
-    """The contender's entries whose output is right. `row` is told of the others."""
+    """The contender's entries whose output is right. `row` records why others failed."""
     runs = {}
     try:
         runs = measure.contenders[who].entries(problem)

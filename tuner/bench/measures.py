@@ -1,4 +1,4 @@
-"""The comparisons: who takes part, how an output is checked, and what is read."""
+"""The comparisons: their contenders, how an output is checked, and which meters are read."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -22,7 +22,7 @@ _FORWARD_PEERS = (
 
 
 class Measure(NamedTuple):
-    # Those that compile in this process come first, while the pool compiles for the others.
+    # Contenders that compile in this process come first, while the pool compiles for the others.
     contenders: Mapping[str, Contender]
     meters: Mapping[str, meters.Meter]  # by unit; the first one picks a contender's best entry
     error: Callable[[BenchProblem, Run], float] = checks.output_error

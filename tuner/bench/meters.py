@@ -1,4 +1,4 @@
-"""What is read off a contender: each function makes a lap, which gives one reading."""
+"""The meters. Each takes a contender's run, and returns a function that gives one reading."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from tuner.timing import GraphClock, Lap, Run
 
 Meter = Callable[[BenchProblem, Run], Lap]
 
-HOST_CALLS = 32  # few enough that the launch queue never fills
+HOST_CALLS = 32  # With so few, the launch queue never fills.
 STEPS_IN_A_RUN = 8
 _HEAD_START_CYCLES = 2_000_000
 

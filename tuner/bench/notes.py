@@ -1,4 +1,4 @@
-"""What a report says in words: what was checked, what was not raced, and what failed."""
+"""What a report says in words: what was checked, what was not timed, and what failed."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from tuner.bench import ratios
 from tuner.bench.results import OURS, Results, Row
 from tuner.output import plain_text
 
-_NEVER_RACED = {
+_NEVER_TIMED = {
     "time": "FlashInfer's CUTLASS and TRT-LLM kernels, SGLang's kernels and AITER",
     "training": "Transformer Engine, MegaBlocks and ScatterMoE",
 }
@@ -49,15 +49,15 @@ def notes(results: Results) -> Iterator[str]:
             yield f"**{name} failed** on {plain_text(cell_name(row))}: {plain_text(reason)}"
 
 
-def not_raced(results: Results) -> Iterator[str]:
+def not_timed(results: Results) -> Iterator[str]:
     rows = results.rows
     absences = Counter(item for row in rows for item in row.skipped.items())
     for (name, reason), count in sorted(absences.items()):
-        yield f"{name} sat out {count} of {len(rows)} cells: {plain_text(reason)}."
+        yield f"{name} took no part in {count} of {len(rows)} cells: {plain_text(reason)}."
     if results.left_out:
         yield f"Left out by `bench.peers`: {', '.join(results.left_out)}."
-    if results.measure in _NEVER_RACED:
-        yield f"`mode=bench` cannot race {_NEVER_RACED[results.measure]}."
+    if results.measure in _NEVER_TIMED:
+        yield f"`mode=bench` cannot time {_NEVER_TIMED[results.measure]}."
 
 
 def _best_peer(row: Row, unit: str) -> str | None:

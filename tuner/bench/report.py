@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moe.tables.files import write_atomically
 from tuner.bench import ratios
-from tuner.bench.notes import MEMORY_NOTES, cell_name, not_raced, notes
+from tuner.bench.notes import MEMORY_NOTES, cell_name, not_timed, notes
 from tuner.bench.ratios import FASTEST, Value, defined, gain, gain_over_baseline, mean
 from tuner.bench.results import OURS, Results, Row
 from tuner.output import (
@@ -80,17 +80,18 @@ def progress(results: Results, row: Row) -> str:
 
 
 def markdown(results: Results) -> str:
-    versions, absent = format_versions(results.versions), _bullets(not_raced(results))
+    versions, absent = format_versions(results.versions), _bullets(not_timed(results))
     parts = [
         f"# {_TITLES[results.measure]}",
         plain_text(f"Measured on {results.device}, with {results.routing} routing; {versions}."),
         code_block(results.command, "sh"),
-        plain_text(headline(results)) + ". In a speed-up, above 1 means that moe is better.",
+        plain_text(headline(results)) + ". A cell is one shape at one token count, and a speed-up "
+        "above 1 means that moe is better.",
         *_summaries(results),
         "## Every cell",
         _details(results),
         _bullets(notes(results)),
-        absent and f"## Not raced\n\n{absent}",
+        absent and f"## Not timed\n\n{absent}",
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 

@@ -30,15 +30,15 @@ class Row:
     shape: str
     sizes: dict[str, Any]  # the fields of moe.tiles.shape.Shape
     tokens: int
-    tables: list[str] = field(default_factory=list)  # in use; empty if none covers this cell
+    tables: list[str] = field(default_factory=list)  # the tables in use, if any covers this row
     floor_us: float | None = None
     readings: dict[str, Reading] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)  # why each could not take part
     failed: dict[str, str] = field(default_factory=dict)
-    baseline: str | None = None  # the shape that took turns with this one, to be compared with it
+    baseline: str | None = None  # the shape that this one was timed in turns with
 
     def values(self, unit: str) -> dict[str, float]:
-        """By contender. A tuner keeps vLLM's own tile if no other beats it, so this does too."""
+        """The readings by contender. `vllm_tuned` keeps vLLM's own tile if no other beats it."""
         found = {name: getattr(reading, unit) for name, reading in self.readings.items()}
         if "vllm" in found and "vllm_tuned" in found:
             found["vllm_tuned"] = min(found["vllm"], found["vllm_tuned"])

@@ -27,7 +27,7 @@ from tuner.workload.batches import Workload
 _PATIENCE = 10  # times `timeout_s`: a peer's tuner compiles dozens of kernels in its first call
 _CONTEXT_BYTES = 2**30
 
-_workloads: dict[str, Workload] = {}  # A worker keeps the last.
+_workloads: dict[str, Workload] = {}  # A worker keeps its last workload.
 
 
 class TrialRun(NamedTuple):
@@ -50,7 +50,7 @@ def trials(cases: Iterable[Case]) -> Iterator[TrialRun]:
 
 
 def workers_for(chosen: Sequence[TrialRun]) -> int:
-    """As many as there are cores, and as fit in the GPU's free memory."""
+    """One worker for each core, but no more than fit in the GPU's free memory."""
     fit = torch.cuda.mem_get_info()[0] // max(map(_bytes, chosen))
     return worker_count(min(len(chosen), fit))
 
@@ -61,7 +61,7 @@ def warm(
     log: Path,
     tell: Callable[[TrialRun, Row], object] = lambda *_: None,
 ) -> Crashes:
-    """`tell` is given each trial that ends, with a row that says whether its output was right."""
+    """`tell` gets each trial that ends, with a row that says whether its output was right."""
     crashes: dict[tuple[str, str, str], str] = {}
     pool = [Worker(log, PRELOAD, has_children=True) for _ in range(workers)]
 
@@ -90,7 +90,7 @@ def warm(
 
 
 def _bytes(trial: TrialRun) -> int:
-    """Roughly: the weights in two layouts, and three buffers of rows."""
+    """A rough bound on a trial's memory: the weights in two layouts, and three buffers of rows."""
     shape = trial.case.job.shape
     weights = shape.num_experts * shape.hidden_size * shape.intermediate_size * (2 + shape.gated)
     bits = 64 if MEASURES[trial.measure].trains else get_format(shape.format).bits

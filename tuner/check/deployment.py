@@ -16,7 +16,7 @@ from tuner.errors import TunerError
 from tuner.targets.server.backends import as_served, served_shapes
 
 
-class Deployment(NamedTuple):
+class ServingPlan(NamedTuple):
     server: Server
     job: Job  # in the format that the back end `moe` runs, before the server lays the shard out
     backends: dict[str, Job]  # what each back end runs, by its name; empty if they decline
@@ -30,7 +30,7 @@ class Deployment(NamedTuple):
         return bool(experts and experts.zero_points)
 
 
-def plan_deployment(job: Job) -> Deployment:
+def plan_deployment(job: Job) -> ServingPlan:
     server = _server(job)
     if server is VLLM and job.tp > 1 and job.ep > 1:
         ranks = job.tp * job.ep
@@ -38,16 +38,16 @@ def plan_deployment(job: Job) -> Deployment:
     config = load_config(job.hf_model) if job.hf_model else {}
     layers, cautions = _read_config(config) if config else (None, ())
     if declined := model_refusal(server, job, config):
-        return Deployment(server, job, {}, declined, layers)
+        return ServingPlan(server, job, {}, declined, layers)
     job = _as_stored(job)
     if declined := split_refusal(server, job):
-        return Deployment(server, job, {}, declined, layers)
+        return ServingPlan(server, job, {}, declined, layers)
     try:
         shapes = served_shapes(as_served(server, job.shape, job.quantization.method))
     except ValueError as error:
         raise TunerError(str(error)) from None
     backends = {name: replace(job, shape=shape) for name, shape in shapes.items()}
-    return Deployment(server, job, backends, None, layers, cautions)
+    return ServingPlan(server, job, backends, None, layers, cautions)
 
 
 def weight_bytes(job: Job, zero_points: bool) -> int:

@@ -9,7 +9,7 @@ import torch
 from tuner.bench.contenders.base import BenchProblem
 from tuner.bench.contenders.ours import call_experts, dry_run_forward
 from tuner.bench.grids import Case
-from tuner.check.deployment import Deployment
+from tuner.check.deployment import ServingPlan
 from tuner.errors import TunerError, one_line
 from tuner.workers.forked_pool import compiling
 from tuner.workload.batches import Batch
@@ -30,7 +30,7 @@ class Accuracy(NamedTuple):
         return self.raised
 
 
-def check_numbers(deployment: Deployment, counts: Sequence[int]) -> dict[str, Accuracy]:
+def check_numbers(deployment: ServingPlan, counts: Sequence[int]) -> dict[str, Accuracy]:
     """After a kernel has raised, the GPU may be unusable, so no further back end is tried."""
     job, found, dry_runs = deployment.job, {}, {}
     for name, served in deployment.backends.items():

@@ -8,7 +8,7 @@ from moe.integrations.serving import A8, PLAIN
 from moe.integrations.serving.backends import source_of
 from moe.tables.lookup import SHIPPED, table_paths, tables_from, tuner_command
 from moe.tiles.gpu import INTERPRETER, Gpu
-from tuner.check.deployment import Deployment, weight_bytes
+from tuner.check.deployment import ServingPlan, weight_bytes
 from tuner.check.numbers import Accuracy
 from tuner.check.speed import Speeds
 from tuner.config.job import Job
@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
     backend: str | None  # the one to serve with; None leaves the choice to the server
 
 
-def describe(deployment: Deployment) -> Iterator[str]:
+def describe(deployment: ServingPlan) -> Iterator[str]:
     """The checkpoint, and what each back end makes of it."""
     job, server = deployment.job, deployment.server
     gpu = "" if job.gpu == INTERPRETER else f" on {job.gpu.name}"
@@ -56,7 +56,7 @@ def accuracy_lines(found: Mapping[str, Accuracy]) -> list[str]:
     return console_table(rows).splitlines()
 
 
-def speed_lines(deployment: Deployment, speeds: Speeds) -> list[str]:
+def speed_lines(deployment: ServingPlan, speeds: Speeds) -> list[str]:
     if not speeds.us:
         return speeds.failures
     baseline = speeds.baseline
@@ -67,7 +67,7 @@ def speed_lines(deployment: Deployment, speeds: Speeds) -> list[str]:
     return [*console_table(rows).splitlines(), *speeds.failures]
 
 
-def verdict_without_gpu(deployment: Deployment) -> Verdict:
+def verdict_without_gpu(deployment: ServingPlan) -> Verdict:
     flag, title = backend_flag(deployment.server, PLAIN), deployment.server.title
     if deployment.declined:
         return Verdict(f"{flag} leaves these experts to {title}: {deployment.declined}.", None)
@@ -78,7 +78,7 @@ def verdict_without_gpu(deployment: Deployment) -> Verdict:
     )
 
 
-def verdict_on_gpu(deployment: Deployment, speeds: Speeds, no_default: str | None) -> Verdict:
+def verdict_on_gpu(deployment: ServingPlan, speeds: Speeds, no_default: str | None) -> Verdict:
     """The numbers are right. A back end that rounds more is mentioned, and never chosen."""
     server, baseline = deployment.server, speeds.baseline
     text, compared = "The numbers are right.", baseline and baseline.is_default
@@ -117,7 +117,7 @@ def _stored(job: Job) -> str:
     return ", ".join(words + ["with fp8 activations"] * experts.fp8_activations)
 
 
-def _memory(deployment: Deployment, backend: str) -> str:
+def _memory(deployment: ServingPlan, backend: str) -> str:
     def gib(name: str) -> float:
         size = weight_bytes(deployment.backends[name], deployment.zero_points)
         return size * (deployment.layers or 1) / 2**30

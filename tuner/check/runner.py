@@ -6,7 +6,7 @@ from collections.abc import Callable
 from moe.tiles.ranking import BATCH_SIZES
 from tuner.check import report
 from tuner.check.baselines import find_baselines
-from tuner.check.deployment import Deployment, plan_deployment
+from tuner.check.deployment import ServingPlan, plan_deployment
 from tuner.check.numbers import check_numbers
 from tuner.check.speed import measure_speeds
 from tuner.config.job import Job
@@ -37,7 +37,7 @@ def run_check(job: Job, started: float | None, clock: Callable[[], Clock] = Grap
     return text
 
 
-def _on_gpu(deployment: Deployment, deadline: float, clock: Callable[[], Clock]) -> report.Verdict:
+def _on_gpu(deployment: ServingPlan, deadline: float, clock: Callable[[], Clock]) -> report.Verdict:
     job = deployment.job
     given = None if tuple(job.batch_sizes) == BATCH_SIZES else job.batch_sizes
     start_server(PRELOAD)  # It imports torch while the numbers are checked.

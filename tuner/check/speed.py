@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tuner.check.baselines import Baseline
-from tuner.check.deployment import Deployment
+from tuner.check.deployment import ServingPlan
 from tuner.check.numbers import run_ours
 from tuner.timing import ROUNDS, Clock, Lap, Run, take_turns
 from tuner.tune.rig import log_path
@@ -38,7 +38,7 @@ class Speeds:
 
 
 def measure_speeds(
-    deployment: Deployment,
+    deployment: ServingPlan,
     baselines: Sequence[Baseline],
     counts: Sequence[int],
     deadline: float,
@@ -73,7 +73,7 @@ def measure_speeds(
 
 
 def _time(
-    deployment: Deployment, baseline: Baseline | None, tokens: int, clock: Callable[[], Clock]
+    deployment: ServingPlan, baseline: Baseline | None, tokens: int, clock: Callable[[], Clock]
 ) -> dict[str, float]:
     def lap(batch: Batch, run: Run) -> Lap:
         run(len(batch.calls) - 1)  # Nothing may compile or load during a capture.

@@ -18,7 +18,7 @@ from tuner.config.presets import presets
 from tuner.errors import TunerError
 
 _MOST_GUESSED_RANKS = 256
-# What marks the text before a name as one server's; the surest first. A user's own folders may be
+# These mark the text before a name as one server's, the surest first. A user's own folders may be
 # named after either server.
 _SIGNS = (
     ("sglang", re.compile(r"MoE kernel config")),
@@ -89,7 +89,7 @@ def _files(text: str) -> list[tuple[re.Match[str], str | None]]:
 
 
 def _likeliest(jobs: list[dict[str, str]], given: Mapping[str, str]) -> list[dict[str, str]]:
-    """Some split of some large preset fits almost any name, so the unusual splits give way."""
+    """Almost any name fits some split of a large preset, so the usual splits are preferred."""
 
     def ranks(job: dict[str, str]) -> int:
         return int(job.get("tp", 1)) * int(job.get("ep", 1))
@@ -116,7 +116,7 @@ def _jobs(
                     if server is SGLANG and layer.get("shared_intermediate_size"):
                         job["server.fused_shared_expert"] = str(fused).lower()
                     yield job
-                    break  # Formats that share a name: the first, unless dtype= says otherwise.
+                    break  # Of the formats that share a name, the first is the likeliest.
 
 
 def _models(given: Mapping[str, str]) -> Iterator[tuple[dict[str, str], dict[str, Any]]]:

@@ -80,7 +80,7 @@ def claim_gpu() -> Iterator[None]:
 
 @cache
 def _own_gpu() -> tuple[str, IO[str] | None] | None:
-    """This worker's GPU, and the lock that keeps it. Once CUDA has started there is no changing."""
+    """This worker's GPU, and the lock that keeps it. It cannot change once CUDA has started."""
     variable, names = visible_gpus()
     if not names:
         return None

@@ -1,4 +1,4 @@
-"""Tune for vLLM, give it the folder as a server would, and race the file against its default.
+"""Tune for vLLM, give it the folder as a server would, and time the file against its default.
 
 python -m tuner.cli.verify_vllm "model=glm45 tp=8" "model=hunyuan3 ep=4"
 
@@ -22,7 +22,7 @@ _NOISE_MULTIPLE = 3
 
 
 def check(target: VllmTarget, clock: Clock) -> None:
-    """Print each size's speed-up in a new race, and the sizes that are slower beyond its noise."""
+    """Print each size's speed-up in a new timing, and those that are slower beyond the noise."""
     os.environ[target.variable] = str(target.job.folder.resolve())
     workload, slower, speed_ups = target.prepared().job.workload(), [], []
     for cell in target.cells():

@@ -32,13 +32,13 @@ class BenchOptions:
     """The `bench.*` overrides."""
 
     grid: str | None = name_field()  # None takes the job's own shape
-    # The next three are each a list, or one name.
+    # Each of the next three is a list, or one name.
     shapes: Any = names_field()  # of the grid; None takes all
     measure: Any = names_field()  # None takes "time", unless the grid has measures of its own
     peers: Any = names_field()  # None takes DEFAULT_PEERS
     vllm_folder: str | None = path_field()  # of tuned vLLM files, besides the one under `out`
     vllm_trials: int = 0  # also try this many of the tiles predicted to suit vLLM best
-    liger_shapes: int = 1  # Liger runs on the first so many: it tunes 240 kernels for each.
+    liger_shapes: int = 1  # Liger tunes 240 kernels for each shape, so it runs on only this many.
     lora_rank: int = 16
     warm: bool = True  # first run the peers side by side, in processes that may crash
     rounds: int = 9

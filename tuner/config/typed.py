@@ -30,7 +30,7 @@ _RESOLVERS = ("oc.env:", "now:", "hydra:")
 
 
 def for_hydra(words: Sequence[str], sweeping: bool = False) -> list[str]:
-    """The words, with each override in Hydra's grammar. In a multirun, commas part the jobs."""
+    """The words, with each override in Hydra's grammar. In a multirun, commas separate jobs."""
     translated = [_translate(word, sweeping) for word in words]
     if sweeping and math.prod(map(_jobs, translated)) > MOST_JOBS:
         raise TunerError(f"this multirun has more than the limit of {MOST_JOBS} jobs: split it")

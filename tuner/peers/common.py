@@ -1,4 +1,4 @@
-"""What running either server's installed kernel takes: its tiles, its weights and its modules."""
+"""What both servers' Triton kernels need in order to run: tiles, weights and modules."""
 
 import importlib
 import os
@@ -42,12 +42,12 @@ class ServerTile(Tile):
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "ServerTile":
         values: Any = settings(tile_of(entry))
-        # No kernel splits the depth, and SGLang refuses the key.
+        # No kernel splits K, and SGLang refuses the key.
         kept = [key for key in OPTION_KEYS if key in entry and key != "SPLIT_K"]
         return cls(*values, options=tuple((key, entry[key]) for key in kept))  # type: ignore[misc]
 
     def within_scale(self, served: Shape) -> "ServerTile":
-        """An fp8 step takes one scale. vLLM clamps a deeper one; SGLang gives wrong numbers."""
+        """Clamp BLOCK_SIZE_K to the scale block, as vLLM does. SGLang would give wrong numbers."""
         if not SERVER_FORMATS[served.format].block_scaled:
             return self
         return replace(self, block_k=min(self.block_k, served.up_block[1]))
@@ -146,7 +146,7 @@ class ServerWeights:
             self._interleave(server)
 
     def _interleave(self, server: Server) -> None:
-        """The servers' gpt-oss activation takes gate and up rows in turns."""
+        """The servers' gpt-oss activation takes gate and up rows that alternate."""
         if self.format.block_scaled:
             raise ValueError(f"{server.title} has no block fp8 path for swiglu_clamped")
         everything: list[list[Any]] = [self.values, self.scales, self.biases]

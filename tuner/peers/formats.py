@@ -10,9 +10,9 @@ _SWITCHES = ("fp8_w8a8", "int8_w8a8", "int8_w8a16", "int4_w4a16")
 
 class ServerFormat(NamedTuple):
     name: str  # ours
-    # What one scale covers: a block of rows and depth, a group along a row, a row, or a matrix.
+    # What one scale covers: a block of rows by K, a group along a row, a row, or a matrix.
     scales: Literal["block", "group", "row", "matrix"] | None = None
-    depths: tuple[int, ...] = (64, 128, 256)  # of a step, as a search tries them
+    depths: tuple[int, ...] = (64, 128, 256)  # the values of BLOCK_SIZE_K that a search tries
 
     @property
     def dtype(self) -> str | None:
@@ -51,7 +51,7 @@ class ServerFormat(NamedTuple):
         return list(block) if self.block_scaled else None
 
     def step_depths(self, served: Shape) -> tuple[int, ...]:
-        """A step deeper than a scale block is clamped by vLLM, and wrong in SGLang."""
+        """A BLOCK_SIZE_K above the scale block is clamped by vLLM, and wrong in SGLang."""
         if self.block_scaled:
             return tuple(depth for depth in self.depths if depth <= served.up_block[1] < 4 * depth)
         return self.depths

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # All that a target needs to run one pass: one tile, or one for each GEMM. It is hashable, can be
 # pickled, and prints well.
 Choice = Any
-LAYER = "MoELayer"  # As a choice: the layer's own kernels, on the tiles that it would look up.
+LAYER = "MoELayer"  # This choice runs our kernels on the tiles that the layer would look up.
 
 
 class UnavailableError(Exception):

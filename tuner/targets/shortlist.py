@@ -35,7 +35,7 @@ class TileSet(dict[str, Tile]):
 
 
 class _Rival(NamedTuple):
-    """A family's head with one tile changed."""
+    """A family's best tiles, called its head, with one of them changed."""
 
     us: float  # predicted
     head: TileSet
@@ -43,7 +43,7 @@ class _Rival(NamedTuple):
 
 
 def shortlists(job: Job, cell: Cell, places: int) -> list[RankedTiles]:
-    """The families cut down to `places` tiles a GEMM in all, the default's among them.
+    """The tile families, cut down to `places` tiles for each GEMM. The default's are kept.
 
     Kernels that have never run on such a GPU are listed only if it is here to check them.
     """
@@ -106,7 +106,7 @@ def _in_order(
 
 
 def _varied(rivals: list[_Rival]) -> list[_Rival]:
-    """Best first, but behind other kinds after a while: the model errs alike on like tiles."""
+    """Best first, with a penalty for repeats of a variety, on which the model errs alike."""
     earlier: Counter[Hashable] = Counter()
     handicapped = []
     for rival in rivals:

@@ -1,4 +1,4 @@
-"""After the search: a server's other back ends, and ours, against the tiles that won."""
+"""Times a server's default back end, and ours, against the tiles that the search chose."""
 
 import math
 from collections.abc import Mapping, Sequence

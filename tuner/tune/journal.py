@@ -1,4 +1,4 @@
-"""Every trial, appended as it ends, so that a rerun repeats none."""
+"""The journal. Each trial is appended as it ends, so that a rerun repeats none."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ from tuner.workload.routing import routing_identity
 
 FORMAT_VERSION = 1
 _MOST_LINE = 2**20  # bytes
-OUT_OF_MEMORY = "out of memory"  # It may have been another process's doing, so it is tried again.
+OUT_OF_MEMORY = "out of memory"  # Another process may be the cause, so such a trial runs again.
 
 
 def conditions(target: Target) -> dict[str, Any]:
@@ -49,7 +49,7 @@ class Journal:
         self._conditions = {"format_version": FORMAT_VERSION, **conditions(target)}
         self._known = self._read() if target.job.resume else {}
         self.trials: list[tuple[Race, Choice, Trial]] = []  # all that this run used
-        self.resumed = 0  # of them
+        self.resumed = 0  # how many of those came from the file
 
     async def __call__(self, race: Race) -> Mapping[Choice, Trial]:
         lines = {choice: self._line(race, choice) for choice in race.choices}

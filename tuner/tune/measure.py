@@ -34,7 +34,7 @@ async def build(
 
 
 class Measurer:
-    """A `search.Timer`. After `explore_until` it times finals only."""
+    """A `search.Timer`. After `explore_until`, it times only each search's final round."""
 
     def __init__(
         self,
@@ -49,9 +49,9 @@ class Measurer:
         self._queue, self._explore_until = Queue([worker]), explore_until
         self._order = {cell: index for index, cell in enumerate(target.cells())}
         self._opened = False
-        self._crashes: float = 0  # before the first success
-        self._inert: set[str] = set()  # kinds of hints
-        self._faults: dict[Hashable, str] = {}  # of the target's suspects
+        self._crashes: float = 0  # the crashes before the first success
+        self._inert: set[str] = set()  # the kinds of hints that leave the binary unchanged
+        self._faults: dict[Hashable, str] = {}  # how each of the target's suspects failed
         self.seconds: dict[str, float] = defaultdict(float)
         self.cut_short = False  # whether the time ran out on a candidate
 
@@ -109,7 +109,7 @@ class Measurer:
         return trials
 
     async def _time(self, worker: Worker, race: Race, choices: list[Choice]) -> dict[Choice, Trial]:
-        """Race the choices and the anchor. Whatever one of them does costs only that one."""
+        """Time the choices in turns with the anchor. One that fails does not affect the others."""
         runners = list(dict.fromkeys([*([] if race.anchor is None else [race.anchor]), *choices]))
         final, failed = race.is_final, {}
         loaded: list[Choice] = []

@@ -1,4 +1,4 @@
-"""Runs every cell's search side by side, and keeps the results."""
+"""Runs the searches for all token counts side by side, and keeps the results."""
 
 import asyncio
 import math
@@ -24,8 +24,8 @@ from tuner.tune.rig import Rig, log_path
 from tuner.tune.search import Race, Timer, Trial, search
 from tuner.workers.processes import Worker
 
-_EXPLORING_SHARE = 0.75  # of a budget; the rest is for the finals
-_CLOSING_S = 4.0  # of a budget, for the report and the exit
+_EXPLORING_SHARE = 0.75  # The rest of a budget is kept for the final rounds.
+_CLOSING_S = 4.0  # This much of a budget is kept for the report and the exit.
 
 
 def run_tuning(job: Job, started: float | None) -> str:

@@ -1,4 +1,4 @@
-"""One cell's search. It knows nothing of GPUs or processes: a timer answers its questions."""
+"""The search at one token count. It knows no GPU or process, and asks a timer for times."""
 
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -11,7 +11,7 @@ _MOST_SKEWED = 1.05  # the time, as a multiple of the default's, that a rival ma
 
 
 class Race(NamedTuple):
-    """Choices to time in turns with an anchor, which cancels the GPU's drift between races."""
+    """Choices to time in turns with an anchor: a known choice that cancels the GPU's drift."""
 
     cell: Cell
     stage: str  # "trial", "skewed", "hint", "final" or "backends"
@@ -27,7 +27,7 @@ class Race(NamedTuple):
 class Trial(NamedTuple):
     us: float = math.inf
     noise: float = 0.0
-    anchor_us: float | None = None  # in the same race
+    anchor_us: float | None = None  # the anchor's time in the same turns
     anchor_noise: float = 0.0
     floor_us: float | None = None
     error: str | None = None  # why it has no time
@@ -38,7 +38,7 @@ class Trial(NamedTuple):
         return self.us / (self.anchor_us or 1.0)
 
 
-# It leaves out the choices that it has no time left for.
+# A timer leaves out the choices for which the budget has no time left.
 Timer = Callable[[Race], Awaitable[Mapping[Choice, Trial]]]
 
 
@@ -85,7 +85,7 @@ async def search(target: Target, cell: Cell, timer: Timer, extras: Sequence[Choi
 async def _explore(
     target: Target, cell: Cell, default: Choice, timer: Timer
 ) -> tuple[dict[Choice, float], bool]:
-    """Times on the scale of the default's first, and whether the target had no more to propose."""
+    """The times, scaled to the default's first one, and whether the proposals ran out."""
     times: dict[Choice, float] = {}
     choices = [default]
     while choices:

@@ -1,4 +1,4 @@
-"""The workers' side of tuning: dry runs in the compile pool; checks and laps on the GPU."""
+"""The workers' side of tuning: dry runs in the compile pool; checks and timing on the GPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,11 +45,11 @@ class _Session:
         return self._workloads[target.job.shape]
 
 
-_sessions: list[_Session] = []  # the current job's only
+_sessions: list[_Session] = []  # This holds only the current job's session.
 
 
 def release() -> bool:
-    """Free the last job's memory. False if some cache holds on to it."""
+    """Free the last job's memory, and return whether no cache holds on to it."""
     _sessions.clear()
     if not torch.cuda.is_initialized():
         return True
@@ -75,7 +75,7 @@ def measure_ceilings() -> None:
 
 
 def load(cell: Cell, choice: Choice, stage: str, first: bool) -> str | None:
-    """Check a choice and record its lap; or say why not, if the process is still sound."""
+    """Check a choice and capture its graph, or return why not. A fatal error is raised."""
     (session,) = _sessions
     if first:
         session.laps.clear()

@@ -17,11 +17,11 @@ from moe.tiles.gpu import Gpu
 from tuner.errors import TunerError, one_line
 from tuner.workers.processes import Queue, Worker, WorkerError, worker_count
 
-# Makes some Triton launches on meta tensors, so that their kernels can be listed.
+# A dry run makes some Triton launches on meta tensors, so that their kernels can be listed.
 DryRun = Callable[[], object]
 
 NICENESS = 10  # The process that measures must not wait for a core.
-_PRIORITIES = 2**20  # that one job may use
+_PRIORITIES = 2**20  # One job may use this many priorities.
 _TENSOR_MEMORY_COLUMNS = 512
 
 

@@ -16,7 +16,7 @@ from moe.tiles.gpu import Gpu
 from tuner.workers.compile_pool import NICENESS, DryRun
 from tuner.workers.processes import worker_count
 
-Wait = Callable[[Hashable | None], None]  # for one dry run's kernels; for all, given None
+Wait = Callable[[Hashable | None], None]  # It waits for one dry run's kernels, or all for None.
 _Compile = Callable[[], object]  # compiles one kernel, and returns its binary
 
 _inherited: list[_Compile] = []

@@ -24,7 +24,7 @@ Block = tuple[int, int]
 
 _MOST_CALLS = 16
 _CACHE_MULTIPLE = 8  # The weights in rotation are this many times the cache, so few reads hit it.
-_DISTINCT_EXPERTS = 13  # The rest repeat them. A prime, so that a wrong stride still shows.
+_DISTINCT_EXPERTS = 13  # The others repeat these. With a prime count, a wrong stride shows.
 _CHECKED_TOKENS = 64
 
 

@@ -56,7 +56,7 @@ def read_rows(path: Path) -> Iterator[SheetRow]:
 
 
 def number(text: str, delimiter: str) -> float:
-    """A cell's number. Semicolons part the cells in the locales that have a decimal comma."""
+    """A cell's number. Semicolons separate cells in the locales that have a decimal comma."""
     if delimiter != ";" and _THOUSANDS.fullmatch(text):
         raise ValueError("its comma may mark decimals or thousands: save with a decimal point")
     if grouped := _GROUPED.fullmatch(text):

@@ -46,7 +46,7 @@ def results():
         "Of 4 cells, the best peer was vllm_tuned in 2, vllm in 1, deep_gemm in 1.",
         "Left out by `bench.peers`: humming.",
         "cannot race FlashInfer's CUTLASS",
-        "deep_gemm sat out 1 of 4 cells: fp8 only.",
+        "deep_gemm took no part in 1 of 4 cells: fp8 only.",
         "**deep_gemm failed** on a_fp8 at T=1: no nvcc",
     ],
 )

@@ -236,7 +236,7 @@ def test_a_job_that_times_has_the_gpu_alone():
     assert {each for each in seen if "timing" in each} == {("timing",)}
 
 
-def test_rivals_are_checked_and_raced_and_one_that_fails_is_dropped(job, capsys):
+def test_rivals_are_checked_and_timed_and_one_that_fails_is_dropped(job, capsys):
     target = WithRivals(replace(job, batch_sizes=(4, 70)))
     found = tune(target, clock=ScriptedClock).target.comparison
     assert found.ratios == {"40": {4: 0.5, 70: 0.5}}

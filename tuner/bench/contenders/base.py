@@ -26,9 +26,9 @@ class Step:
     """A forward pass whose leaves are not those of `BenchProblem.trainable`."""
 
     forward: Run
-    # Of the call that was just made: x, the top-k weights, then what is trained.
+    # This gives the last call's x, its top-k weights, and then the tensors that train.
     leaves: Callable[[int], Sequence[Tensor]]
-    # Their gradients in the problem's own layout. Only the check calls it.
+    # This puts their gradients into the problem's own layout. Only the check calls it.
     restore: Callable[..., Sequence[Tensor]] = lambda *gradients: gradients
 
     def __call__(self, index: int) -> Tensor:
@@ -62,12 +62,10 @@ class BenchProblem:
 
     @cached_property
     def trainable(self) -> list[Call]:
-        """The same, with the weights as leaves too."""
+        """The calls, with the weights as leaves too."""
 
         def on_leaves(call: Call) -> Call:
-            assert isinstance(call.gate_up, Tensor) and isinstance(
-                call.down, Tensor
-            )  # These train.
+            assert isinstance(call.gate_up, Tensor) and isinstance(call.down, Tensor)
             return call._replace(gate_up=leaf(call.gate_up), down=leaf(call.down))
 
         return [on_leaves(call) for call in self.frozen]
@@ -76,7 +74,7 @@ class BenchProblem:
         """Forward and backward: the output, and the gradients of the leaves."""
         out = run(index)
         leaves = run.leaves(index) if isinstance(run, Step) else leaves_of(self.trainable[index])
-        # A longer batch takes any values for its gradient.
+        # `moe_new_count` has more rows than `grad_out`, and any gradient serves for timing.
         grad_out = self.grad_out if len(out) == self.batch.tokens else out.detach()
         return out, torch.autograd.grad(out, leaves, grad_out)
 
@@ -90,6 +88,6 @@ class Contender(NamedTuple):
     entries: Callable[[BenchProblem], Entries]  # its ways of doing the work; the best one counts
     # Makes the entries' Triton launches on a meta problem, so that they can compile side by side.
     dry_run: Callable[[BenchProblem], object] | None = None
-    # For one that is first run in another process, to compile there and to crash there if it must.
-    # It raises NotApplicableError where that would be in vain, and loads nothing.
+    # If this is set, the contender first runs in another process, where it compiles or crashes.
+    # The function loads nothing, and raises NotApplicableError where the contender cannot run.
     check: Callable[[Job], object] | None = None

@@ -29,7 +29,7 @@ TopK = Callable[[Tensor, Tensor], tuple[Tensor, ...]]  # (x, logits) -> weights,
 
 class _Inputs(NamedTuple):
     layers: list[MoELayer]  # one for each call; they share a router
-    tokens: list[Tensor]  # each call's own, so that each reaches other experts
+    tokens: list[Tensor]  # Each call has its own, and so reaches other experts.
 
 
 def error(problem: BenchProblem, run: Run) -> float:

@@ -19,7 +19,7 @@ _NAMES = "gate_up_proj", "down_proj"
 
 @lru_cache(maxsize=1)
 def adapters(problem: BenchProblem) -> list[LoRA]:
-    """Of gate_up and of down, in fp32 as PEFT keeps them. They move the weights by about half."""
+    """Both projections' adapters, in fp32 as PEFT keeps them. They change W by about half."""
     call, rank = problem.batch.calls[0], problem.job.bench.lora_rank
     generator = torch.Generator().manual_seed(problem.job.seed)
 
@@ -49,7 +49,7 @@ def _dry_run(problem: BenchProblem) -> None:
 
 
 class _Experts(nn.Module):
-    """As transformers holds them."""
+    """The experts' weights, under the names that transformers gives them."""
 
     def __init__(self, call: Call) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ def _check_peft(job: Job) -> None:
 
 
 def _peft(problem: BenchProblem) -> Entries:
-    """PEFT stores an adapter as a [E * r, depth] and b [rows, r * E]."""
+    """PEFT stores an adapter as a [E * r, K] and b [rows, r * E]."""
     _check_peft(problem.job)
     import peft
 

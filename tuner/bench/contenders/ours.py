@@ -51,7 +51,7 @@ def _frozen(problem: BenchProblem) -> Entries:
 
 
 def _resized(call: Call, tokens: int) -> Call:
-    """The call's tokens over and over, up to that count."""
+    """The call with its tokens repeated or cut to that count."""
     rows = torch.arange(tokens, device=call.x.device) % len(call.x)
     return call._replace(x=call.x[rows], routing=Routing(*(part[rows] for part in call.routing)))
 

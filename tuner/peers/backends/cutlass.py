@@ -52,7 +52,7 @@ def entries(job: Job, batch: Batch) -> Entries:
 
 
 def _shared_arguments(job: Job, batch: Batch) -> dict[str, Any]:
-    """Among them the strides and the scratch memory, which a server also keeps between calls."""
+    """The arguments of every call. A server also keeps the strides and the scratch memory."""
     shape, x = batch.shape, batch.calls[0].x
     hidden, inner, rows = shape.hidden_size, shape.intermediate_size, len(x) * shape.top_k
     scratch = vllm_module("fused_moe.moe_permute_unpermute").MoEPermuteScratch(

@@ -74,16 +74,16 @@ def entries(job: Job, batch: Batch, fused: bool = False) -> Entries:
 
 
 def one_gemm_at_a_time(tactics: list[Tactic]) -> list[Tactic]:
-    """Those that differ from the first of their height in one GEMM at most.
+    """The tactics that differ in at most one GEMM from the first with their tile height.
 
-    Its own tuner times every pairing, ten times as many. The two GEMMs' times add, so these do.
+    Its own tuner times every pairing, ten times as many. As the GEMMs' times add, these suffice.
     """
     anchors = {tactic[0]: tactic for tactic in reversed(tactics)}
     return [t for t in tactics if t[1] == anchors[t[0]][1] or t[2] == anchors[t[0]][2]]
 
 
 def best_pairings(us: dict[Tactic, float]) -> list[Tactic]:
-    """Each height's best first GEMM with its best second, from the times of the above."""
+    """For each tile height, the best first GEMM with the best second, from those tactics' times."""
     predicted = {}
     for height, first, second in {tactic[0]: tactic for tactic in reversed(us)}.values():
         ups = min((t for t in us if t[0] == height and t[2] == second), key=us.__getitem__)

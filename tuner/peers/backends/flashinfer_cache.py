@@ -67,7 +67,7 @@ def module(name: str) -> Any:
 
 @contextmanager
 def compiling_together() -> Iterator[None]:
-    """Calls made within only name their GEMM kernels, which are then compiled on all cores."""
+    """Calls within the block only list their GEMM kernels, which then compile on all cores."""
     kernels: list[Kernel] = []
     _listings.append(kernels)
     try:
@@ -94,7 +94,7 @@ def build_all(kernels: list[Kernel]) -> None:
 
 @cache
 def _compilers() -> dict[str, Callable[..., Any]]:
-    """FlashInfer's own, which are replaced here. It has no hook for a cache."""
+    """FlashInfer's compiling functions. It has no hook for a cache, so this replaces them."""
     found = {}
     for gemm, name in _COMPILERS.items():
         source = import_module(f"{_PACKAGE}.{gemm}")

@@ -72,7 +72,7 @@ def _convert(call: Call) -> tuple[Any, Any, SimpleNamespace]:
 
 
 def _matrix(weights: Projection, scales: Tensor | None) -> tuple[Any, Any]:
-    """[E, depth, rows], and how to scale it."""
+    """The weights as [E, K, N], and the `PrecisionConfig` that holds their scales."""
     if scales is None:
         return weights.values.mT, None
     swizzle = vllm_module("quantization.utils.mxfp4_utils", "_swizzle_mxfp4")._swizzle_mxfp4

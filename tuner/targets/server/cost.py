@@ -1,6 +1,6 @@
-"""What a tile of the servers' kernel should take. Both servers' kernels have one design.
+"""Predicts a tile's time on the servers' Triton kernels, which have the same design.
 
-A multiprocessor is limited by its matrix units, its loads, or the latency that its resident
+An SM is limited by its matrix units, its loads, or the latency that its resident
 programs fail to hide; the GPU as a whole also by its memory. Tiles are scored all at once.
 """
 
@@ -21,9 +21,9 @@ from moe.tiles.tile import Tile
 from tuner.peers.common import ServerTile, settings
 from tuner.peers.formats import SERVER_FORMATS
 
-_REGISTERS = 65536  # of a multiprocessor
+_REGISTERS = 65536  # of an SM
 _THREAD_REGISTERS = 255
-_WARPS = 64  # that a multiprocessor can hold
+_WARPS = 64  # that an SM can hold
 _WIDE_SIDE = 64  # the rows of one asynchronous matrix instruction
 
 
@@ -32,21 +32,21 @@ class ServerConstants(NamedTuple):
 
     memory_share: Any = 0.82  # of the peak bandwidth
     wide_share: Any = 1.37  # of the peak matrix rate, before loads: with asynchronous instructions
-    narrow_share: Any = 0.451  # and without
+    narrow_share: Any = 0.451  # the same, without asynchronous instructions
     load: Any = 0.0104  # for each KiB that a program loads
     step: Any = 0.0065  # for each warp and step of the main loop
     rescale: Any = 0.0128  # for each 1024 sums that a step multiplies by block scales
     store: Any = 0.0086  # for each 1024 outputs
-    start: Any = 3.15  # until a program's first step
-    latency: Any = 0.477  # of a load
-    stall: Any = 1.26  # the slowdown of a multiprocessor that holds a single warp
+    start: Any = 3.15  # the time until a program's first step
+    latency: Any = 0.477  # the latency of one load
+    stall: Any = 1.26  # the slowdown of an SM that holds a single warp
     tail: Any = 0.264  # the share of one program's time for which the GPU is not full
     spill: Any = 4.33  # the slowdown when a thread needs twice its registers
     scatter: Any = 0.0315  # bandwidth lost when a step reads only 128 bytes of each weight row
-    grouping: Any = 0.0056  # lost to grouping row blocks,
-    sharing: Any = 0.018  # and won back when they belong to one expert
-    blend: Any = 1.96  # the norm that joins a multiprocessor's limits
-    overlap: Any = 4.0  # and the one that joins them with the memory's
+    grouping: Any = 0.0056  # the share of time that grouping row blocks costs
+    sharing: Any = 0.018  # the share that it gains when they belong to one expert
+    blend: Any = 1.96  # the norm that joins an SM's limits
+    overlap: Any = 4.0  # the norm that joins those with the memory's limit
 
 
 class _Blocks(NamedTuple):
@@ -178,7 +178,7 @@ def _sums(t: _Blocks, shape: Shape) -> Tensor:
 
 
 def _registers(t: _Blocks, shape: Shape, wide: Tensor) -> Tensor:
-    """Of one thread: its sums, its addresses and, for narrow instructions, its operands."""
+    """One thread's registers: its sums, addresses and, for narrow instructions, operands."""
     activation, weight = _operand_bytes(shape)
     loaded = (t.m * activation + t.n * weight) * t.k / 16
     return 32 + (_sums(t, shape) + loaded * torch.where(wide, 2.5, 5.0)) / (32 * t.warps)

@@ -1,4 +1,4 @@
-"""A job as a server's Triton kernel can take it. A fault is a ValueError."""
+"""Checks a job, and adapts it to a server's Triton kernel. A fault is a ValueError."""
 
 import os
 from dataclasses import replace

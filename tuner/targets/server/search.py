@@ -14,12 +14,12 @@ from torch import Tensor
 from moe.tiles.tile import Tile
 from tuner.peers.common import settings
 
-_CONSIDERED = 256  # of the best predicted tiles
+_CONSIDERED = 256  # Only this many of the best predicted tiles are candidates.
 _ROUNDS = 4  # The first takes two shares of the trials. Each round waits for the compiler once.
 # How much of their error two tiles stop sharing when one setting doubles: the three blocks, the
 # group, the warps and the stages.
 _INVERSE_LENGTH_SCALES = (0.7, 0.5, 0.5, 0.02, 0.3, 0.6)
-_ERROR = 0.04  # the model's, relative, for the tile that it ranks first
+_ERROR = 0.04  # the model's relative error for the tile that it ranks first
 _NOISE = 0.005  # of a measurement
 _EXPLORATION = 1.5  # the confidence bound's distance from the mean, in deviations
 
@@ -45,9 +45,8 @@ def next_tiles(
         index = int(posterior.lower_bound().masked_fill(taken, math.inf).argmin())
         chosen.append(tiles[index])
         taken[index] = True
-        posterior.observe(
-            index, float(posterior.mean[index])
-        )  # Its neighbours can wait for its time.
+        # Counting it as observed keeps similar tiles out of this round.
+        posterior.observe(index, float(posterior.mean[index]))
     return chosen
 
 
