@@ -31,7 +31,7 @@ def options_refusal(options: Any) -> str | None:
     used = [name for name in _SWITCHES if getattr(options, name)]
     used += [name for name, most in _AT_MOST.items() if getattr(options, name) > most]
     for name, taken in (
-        ("moe_a2a_backend", ("none",)),
+        ("moe_a2a_backend", (None, "none")),
         ("weight_cache_mode", ("off",)),
         ("load_format", _CHECKPOINT_LOADERS),
     ):
