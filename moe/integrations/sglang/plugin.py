@@ -1,6 +1,6 @@
 """The entry point that every SGLang process calls, with or without our flag.
 
-So it imports neither SGLang's layers nor our kernels until a scheduler starts with the flag.
+So it imports none of SGLang's layers, which take seconds, until a scheduler starts with the flag.
 
 SGLang's quantisation methods refuse or ignore a name that is not built in. So our names resolve to
 `auto`, under which a layer that we decline gets SGLang's own choice. The name itself stays in

@@ -43,9 +43,16 @@ def start(monkeypatch, device):
         runtime_context.publish(arguments, role="scheduler", ranks=ranks)
         initialize_moe_config()
         # Nothing is reduced, so one process can play each rank in turn.
-        group = SimpleNamespace(world_size=arguments.tp_size, device=device, rank_in_group=rank)
+        group = SimpleNamespace(
+            world_size=arguments.tp_size, device=device, rank_in_group=rank, cpu_group=None
+        )
         stage = SimpleNamespace(world_size=1, rank_in_group=0, is_first_rank=1, is_last_rank=1)
-        runtime_context.get_parallel().override_permanently(tp_group=group, pp_group=stage)
+        parallel = runtime_context.get_parallel()
+        groups = {"tp_group": group, "attn_tp_group": group, "pp_group": stage}
+        for name in ("moe_tp", "moe_ep"):
+            size, place = (getattr(parallel, f"{name}_{it}") for it in ("size", "rank"))
+            groups[f"{name}_group"] = SimpleNamespace(world_size=size, rank_in_group=place)
+        parallel.override_permanently(**groups)
         return arguments
 
     if device == "cpu":

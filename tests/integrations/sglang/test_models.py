@@ -4,6 +4,7 @@ from importlib import import_module
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from moe.reference import relative_error
 from tests.integrations.sglang import checkpoints
@@ -106,6 +107,7 @@ def test_a_model_without_sglangs_layer_gets_a_line(load, tmp_path, lines):
     checkpoints.save(tmp_path / "model", "qwen", "bf16", hidden=32, inner=32)
     config = tmp_path / "model" / "config.json"
     config.write_text(config.read_text().replace("Qwen3Moe", "Qwen3").replace("_moe", ""))
+    save_file({}, tmp_path / "model" / "model.safetensors")
     load(tmp_path / "model")
     (line,) = lines()
     assert line.endswith("Qwen3ForCausalLM has none of SGLang's FusedMoE layers.")

@@ -18,7 +18,7 @@ def method_of(layer):
     return type(layer.quant_method).__name__
 
 
-def test_without_the_flag_the_plugin_adds_names_and_imports_no_kernels(tmp_path):
+def test_without_the_flag_the_plugin_adds_names_and_imports_no_layers(tmp_path):
     (metadata := tmp_path / "plugin-0.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: plugin\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text(
@@ -30,7 +30,7 @@ from sglang.srt.arg_groups.choices import MOE_RUNNER_BACKEND_CHOICES
 from sglang.srt.plugins import load_plugins
 load_plugins()
 assert {"moe", "moe_bf12", "moe_fp7", "moe_a8"} < set(MOE_RUNNER_BACKEND_CHOICES)
-heavy = "moe.functional", "moe.kernels", "moe.formats", "sglang.srt.layers.moe"
+heavy = "moe.integrations.sglang.backend", "sglang.srt.layers", "sglang.srt.server_args"
 print([name for name in sys.modules if name.startswith(heavy)])
 """
     assert run_python("-c", script, PYTHONPATH=first_on_path(tmp_path)).strip() == "[]"
