@@ -32,7 +32,8 @@ def remember(module: nn.Module, names: Iterable[str]) -> None:
     base = vars(module)[_BASE]
     for name in names:
         tensor = getattr(module, name)
-        if name not in base and not tensor.is_meta and not hasattr(tensor, "to_local"):
+        is_sharded = hasattr(tensor, "to_local") or hasattr(tensor, "ds_shape")  # FSDP, ZeRO-3
+        if name not in base and not tensor.is_meta and not is_sharded:
             base[name] = tensor.detach().to("cpu", copy=True)
 
 
@@ -69,18 +70,21 @@ def trained_values(module: nn.Module, tensors: dict[str, Tensor]) -> dict[str, T
     return {}
 
 
-def replace(module: nn.Module, values: dict[str, Tensor]) -> None:
-    """Give the module an adapter's values, and the base's where the adapter has none."""
-    if not values and _BASE not in vars(module):
-        return
-    remember(module, values)
-    base = base_values(module)
-    if isinstance(module, SplitModule):  # It cuts whole tensors down to this rank's part.
-        module.load_state_dict(base | values, strict=False)
-    else:
-        for name, value in (base | values).items():
-            getattr(module, name).detach().copy_(value)
-    vars(module).update({_BASE: base, _REPLACED: set(values)})
+def replace(adapter: dict[nn.Module, dict[str, Tensor]]) -> None:
+    """Give each module an adapter's values, and the base's where the adapter has none."""
+    for module, values in adapter.items():  # All come first, since modules may share a tensor.
+        if values:
+            remember(module, values)
+    for module, values in adapter.items():
+        if _BASE not in vars(module):
+            continue
+        base = base_values(module)
+        if isinstance(module, SplitModule):  # It cuts whole tensors down to this rank's part.
+            module.load_state_dict(base | values, strict=False)
+        else:
+            for name, value in (base | values).items():
+                getattr(module, name).detach().copy_(value)
+        vars(module).update({_BASE: base, _REPLACED: set(values)})
 
 
 def _selection_bias(module: nn.Module) -> dict[str, Tensor]:
@@ -112,6 +116,7 @@ def _differs(module: nn.Module, name: str, whole: Tensor, base: Tensor) -> bool:
 
 
 def _forget_loaded(module: nn.Module, state: Any, prefix: str, *rest: Any) -> None:
+    """Pickled layers refer to this hook by its name."""
     base = vars(module)[_BASE]
     for name in [name for name in base if prefix + name in state]:
         del base[name]

@@ -128,8 +128,7 @@ def load_lora(
             experts.check_state(dict(state))
     for module, own in values.items():
         _check_values(module, own)
-    for module, own in values.items():
-        peft_base.replace(module, own)
+    peft_base.replace(values)
     for one in named:
         _give_adapters(one.layer, adapters[one.layer.experts])
 
@@ -208,8 +207,10 @@ def _check_writable(module: nn.Module) -> None:
 
 
 def _check_values(module: nn.Module, values: Tensors) -> None:
-    if values or peft_base.base_values(module):
+    if (base := peft_base.base_values(module)) or values:
         _check_writable(module)
+    if base and isinstance(module, SplitModule):  # It may have been quantised since.
+        module.check_state(base)
     for name, value in values.items():
         held: Tensor = getattr(module, name)
         cuts = module.cuts(name) if isinstance(module, SplitModule) else ()

@@ -196,6 +196,10 @@ def adapters(world):
         compare(world, whole, part, tokens)
     moe.save_lora(part, world.folder)
     dist.barrier()
+    # Its router and shared expert differ from the saved ones.
+    moe.load_lora(other := make_layer(**FAMILIES["qwen3_next"], device=world.device), world.folder)
+    trainable = [name for name, p in whole.named_parameters() if p.requires_grad]
+    assert all(torch.equal(other.get_parameter(n), whole.get_parameter(n)) for n in trainable)
     if "dp" in world.names:
         with pytest.raises(ValueError, match="FSDP"):
             part.merge_lora()
@@ -203,6 +207,13 @@ def adapters(world):
     fresh = world.layers(**FAMILIES["qwen3_next"])[1]
     moe.load_lora(fresh, world.folder)
     assert_same_parameters(whole, fresh)
+    if "tp" in world.names:  # A change that spares the writer's part is saved too.
+        changed = world.layers(**FAMILIES["qwen3_next"])[1].add_lora(4, 6)
+        changed.shared.down.data += changed.split.tp_rank
+        moe.save_lora(changed, world.folder / "changed")
+        dist.barrier()
+        moe.load_lora(other, world.folder / "changed")
+        assert torch.equal(other.shared.down, changed.shared.gather("down"))
     assert_same_parameters(whole.merge_lora(), fresh.merge_lora(), 1e-6)
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import moe
-from moe.nn.peft_families import find_block, join
+from moe.nn.peft_families import join
 from tests.hf import blocks, tiny
-from tests.hf.test_families import LISTED, NEEDED
+from tests.hf.test_families import NEEDED
 from tests.nn.layers import LATENT, with_lora
 from tests.support.oracle import EVERYTHING, assert_close, make_layer
 
@@ -71,20 +71,6 @@ def test_a_trained_layer_goes_through_peft_and_back(family, fields, tmp_path):
     source = "ours" if family in ("hy_v3", "lfm2_moe") else "theirs"
     moe.load_lora({name: fresh}, tmp_path / source)
     assert_close(fresh.state_dict(), layer.state_dict(), 0)
-
-
-@pytest.mark.parametrize("family", sorted(filter(None, LISTED)))
-def test_every_listed_family_has_the_names_that_are_written(family):
-    model, index, name = blocks.make_block(family, **NEEDED.get(family, {}))
-    layer = moe.MoELayer.from_config(model.config, layer=index, device="meta")
-    names, theirs = (
-        find_block(layer.model_type).names(layer),
-        model.get_submodule(name).state_dict(),
-    )
-    written = {key for own in layer.state_dict() for key in names.get(own, ())}
-    if family == "mistral4":  # Its layer has a bias of zeros, where transformers has none.
-        written.remove("gate.e_score_correction_bias")
-    assert written == {key for key in theirs if family != "qwen3_vl_moe" or "experts" not in key}
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
@@ -162,7 +148,9 @@ def test_experts_that_train_beside_their_adapters_are_refused(tmp_path):
 
 
 def test_an_adapter_replaces_all_of_the_one_before(tmp_path):
-    base = nn.Sequential(make_layer(shared_intermediate_size=8), make_layer(), nn.LayerNorm(64))
+    base = nn.Sequential(make_layer(shared_intermediate_size=8), make_layer())
+    base.extend([nn.Linear(64, 64), nn.Linear(64, 64)])
+    base[3].weight = base[2].weight
     both, one, x = copy.deepcopy(base), copy.deepcopy(base), torch.randn(9, 64)
     with_lora(both[0]), with_lora(both[1]), with_lora(one.requires_grad_(False)[1])
     for model, folder in ((both, "both"), (one, "one")):

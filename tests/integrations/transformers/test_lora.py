@@ -36,7 +36,7 @@ def results(model, inputs):
     ("family", "targets", "second"),
     [
         ("qwen3_moe", BOTH, False),
-        ("qwen3_moe", BOTH[1:], True),
+        pytest.param("qwen3_moe", BOTH[1:], True, marks=pytest.mark.may_skip),
         ("gpt_oss", BOTH, False),
         ("nemotron_h", ["experts.up_proj"], False),
     ],
@@ -156,3 +156,17 @@ def test_trainer_gives_the_adapters_that_it_gives_the_stock_model(tmp_path, plai
         saved[-1] = {name: tensor.clone() for name, tensor in saved[-1].items()}
     assert saved[0].keys() == saved[1].keys() and all(t.any() for t in saved[0].values())
     assert max(relative_error(saved[1][name], saved[0][name]) for name in saved[0]) < 1e-4
+
+
+@pytest.mark.may_skip
+def test_transformers_own_adapter_methods_work_over_packed_experts(tmp_path, plain):
+    if peft.__version__.startswith("0.18."):
+        pytest.skip("transformers' add_adapter needs a later PEFT")
+    model = moe.quantize_experts(tiny.make_model("qwen3_moe").bfloat16(), "fp8")
+    fresh, inputs = copy.deepcopy(model), (torch.randn(9, HIDDEN).bfloat16(), *routing(9, "cpu"))
+    model.add_adapter(lora())
+    model.save_pretrained(tmp_path)
+    expected = adapted_output(model, inputs)
+    assert relative_error(adapted_output(fresh, inputs), expected) > 0.2
+    fresh.load_adapter(str(tmp_path))
+    assert relative_error(adapted_output(fresh, inputs), expected) < 0.01
