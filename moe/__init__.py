@@ -1,6 +1,11 @@
 """Mixture-of-Experts layers on Triton kernels."""
 
+import warnings
+from importlib.util import find_spec
 from typing import Any
+
+if find_spec("numpy") is None:  # It is no dependency of ours, and torch warns of that as it loads.
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy", UserWarning)
 
 from torch.nn import Module
 

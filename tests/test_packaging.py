@@ -69,11 +69,14 @@ def test_the_tuner_runs_from_the_wheel_and_starts_clean_without_numpy(site, tmp_
 
 def test_the_library_runs_from_the_wheel_and_imports_little(site, tmp_path):
     script = """
-import sys, torch, moe
+import sys
+sys.modules["numpy"] = None
+import moe, torch
 print(moe.__file__)
 print(sorted({"hydra", "omegaconf", "transformers", "matplotlib", "tuner"} & set(sys.modules)))
 print(torch.cuda.is_initialized())
 print(list(moe.MoELayer(16, 8, 4, 2)(torch.randn(3, 16)).shape))
 """
-    printed = run_python("-c", script, cwd=tmp_path, PYTHONPATH=first_on_path(site))
-    assert printed.splitlines() == [str(site / "moe" / "__init__.py"), "[]", "False", "[3, 16]"]
+    done = run_process("-c", script, cwd=tmp_path, PYTHONPATH=first_on_path(site))
+    assert done.stdout.splitlines() == [str(site / "moe/__init__.py"), "[]", "False", "[3, 16]"]
+    assert "NumPy" not in done.stderr

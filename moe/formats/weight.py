@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moe.formats.base import Extent, Format, Projection, Scaling
 from moe.formats.registry import FORMATS, get_format, plain_format
+from moe.formats.scale_checks import check_projection
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +117,18 @@ class QuantizedWeight:
         optional = {name: getattr(self, name) for name in ("zeros", "input_scale", "global_scales")}
         present = {name: tensor for name, tensor in optional.items() if tensor is not None}
         return {"values": self.values, "scales": self.scales, **present}
+
+    def check_scales(self, name: str = "the weight", first_expert: int = 0) -> None:
+        """Raise a ValueError if an expert's scales are unset, or out of the kernels' range.
+
+        The host waits for the device, so loaders call it and the forward pass does not. An unset
+        `input_scale` passes, since the kernels then scale each token.
+
+        Args:
+            name: What the error calls this weight.
+            first_expert: The number by which the error calls this weight's first expert.
+        """
+        check_projection(as_projection(self), name, first_expert)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return as_projection(self).dequantize(dtype)
@@ -254,7 +267,9 @@ def quantize(weight: Weight, format: str, **options: Any) -> QuantizedWeight:
         tensors = method(weight[expert], **options) if expert else first
         for name, stacked in out.items():
             stacked[expert] = tensors[name]
-    return QuantizedWeight(format=format, **(first | out))
+    quantized = QuantizedWeight(format=format, **(first | out))
+    quantized.check_scales()
+    return quantized
 
 
 def _convert(weight: QuantizedWeight, format: Format, options: dict[str, Any]) -> QuantizedWeight:

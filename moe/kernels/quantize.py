@@ -8,11 +8,13 @@ from torch import Tensor
 from moe.formats.base import WHOLE_ROW
 from moe.formats.device.operands import Rows
 from moe.formats.device.quads import in_lane_order
+from moe.formats.scale_checks import LARGEST_INPUT_SCALE, LEAST_INPUT_SCALE
 from moe.kernels.overlap import admit_next, await_inputs
 from moe.runtime.launch import cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
 _ELEMENTS = 2048  # a program
+_LEAST_STATIC, _LARGEST_STATIC = tl.constexpr(LEAST_INPUT_SCALE), tl.constexpr(LARGEST_INPUT_SCALE)
 
 
 @triton.constexpr_function
@@ -25,6 +27,21 @@ def to_fp8(values: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor
     """Quantise each row of fp32 `values`; return the fp8 values and the rows' scales."""
     scales = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) * (1.0 / _largest(DTYPE))
     return (values * (1.0 / scales)[:, None]).to(DTYPE), scales
+
+
+@triton.jit
+def _to_static_fp8(
+    values: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `to_fp8`, under one `scale`. If calibration left that unset, each row gets its own."""
+    if (scale > _LEAST_STATIC) & (scale < _LARGEST_STATIC):
+        scaled = values * (1.0 / scale)
+        # The clamp would turn NaN and infinity into a bound. Their product with 0 is NaN.
+        codes = (tl.clamp(scaled, -_largest(DTYPE), _largest(DTYPE)) + scaled * 0.0).to(DTYPE)
+        scales = tl.zeros((values.shape[0],), tl.float32) + scale
+    else:
+        codes, scales = to_fp8(values, DTYPE)
+    return codes, scales
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -53,10 +70,7 @@ def _quantize_kernel(
     if static_scale is None:
         values, scales = to_fp8(values, DTYPE)
     else:
-        scales = tl.load(static_scale) * STATIC_FACTOR
-        values *= 1.0 / scales
-        # The clamp would turn NaN and infinity into a bound. Their product with 0 is NaN.
-        values = (tl.clamp(values, -_largest(DTYPE), _largest(DTYPE)) + values * 0.0).to(DTYPE)
+        values, scales = _to_static_fp8(values, tl.load(static_scale) * STATIC_FACTOR, DTYPE)
     if BY_LANE:
         places = groups.to(tl.int64)[:, None] * out.group + tl.arange(0, out.group)[None, :]
         tl.store(out.data + places, in_lane_order(values), (groups < count)[:, None])

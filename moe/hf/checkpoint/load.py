@@ -135,14 +135,15 @@ def _read_routed(
             f"config: pass expert_bias={not expected}"
         )
 
-    def with_input_scale(weight: Weight, matrices: slice) -> Weight:
+    def checked(weight: Weight, name: str, matrices: slice) -> Weight:
         if not isinstance(weight, QuantizedWeight):
             return weight
+        weight.check_scales(f"the checkpoint's {name}", built.split.ep_rank * count)
         scale = reader.input_scale(matrix for expert in experts for matrix in expert[matrices])
         return weight if scale is None else replace(weight, input_scale=scale.to(device))
 
     built.experts.set_weights(
-        with_input_scale(gate_up, slice(-1)), with_input_scale(down, slice(-1, None))
+        checked(gate_up, "gate_up", slice(-1)), checked(down, "down", slice(-1, None))
     )
     return {f"experts.{name}": bias for name, bias in found.items()}
 
@@ -154,7 +155,7 @@ def _read_dense(
     device: torch.device,
     dtype: torch.dtype,
 ) -> dict[str, Tensor]:
-    """The shared experts and latent projections run as dense matrices, so they are widened."""
+    """The shared experts and latent projections run as dense matrices, so they are dequantised."""
 
     def read(matrices: Expert, bias: str, **sizes: Any) -> dict[str, Tensor]:
         biased = bool(keywords.get(bias))
@@ -164,6 +165,9 @@ def _read_dense(
                 f"{matrices[-1].name} has {'no' if biased else 'a'} bias, unlike its config: pass "
                 f"{bias}={not biased}"
             )
+        for name, weight in found.items():
+            if isinstance(weight, QuantizedWeight):
+                weight.check_scales(f"{name} of {matrices[-1].name.rpartition('.')[0]}")
         return {
             n: (w if isinstance(w, Tensor) else w.dequantize(dtype))[0] for n, w in found.items()
         }

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe.formats.scale_checks import shared_input_scale
 from moe.formats.weight import QuantizedWeight, Weight, as_projection, map_weight, shard
 from moe.hf.checkpoint import decoders
 from moe.hf.checkpoint.layouts import Expert, StoredMatrix
@@ -62,7 +63,7 @@ class Reader:
         return decoder if packed else None
 
     def input_scale(self, matrices: Iterable[StoredMatrix]) -> Tensor | None:
-        """The largest static scale: the kernels quantise a token once, for all of its experts."""
+        """One static scale: the kernels quantise a token once, for all of its experts."""
         matrices = list(matrices)
         if self.decoder(matrices[0]) != decoders.Fp8Tensor(static=True):
             return None
@@ -72,7 +73,8 @@ class Reader:
                 'dynamic, set activation_scheme to "dynamic" in its config'
             )
         names = {matrix.parts["input_scale"] for matrix in matrices}
-        return torch.stack([self.checkpoint.read(name).float().max() for name in names]).max()[None]
+        scales = torch.cat([self.checkpoint.read(name).float().flatten() for name in names])
+        return shared if (shared := shared_input_scale(scales)) > 0 else None
 
     def _decode(self, matrix: StoredMatrix) -> tuple[Weight, Tensor | None]:
         rows, depth = self.intermediate_size * len(matrix.holds), self.hidden_size

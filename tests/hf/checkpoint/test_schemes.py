@@ -118,7 +118,7 @@ def test_llama4_stacks_and_transposes_its_quantised_experts(tmp_path, scheme):
     assert all(map(torch.equal, dequantized(load(tmp_path, tensors, quantization)), expected))
 
 
-def test_quantised_latent_projections_are_widened(tmp_path):
+def test_quantised_latent_projections_are_dequantised(tmp_path):
     _, quantization, writer = SCHEMES["modelopt static"]
     tensors, expected = (
         write_block(writer)[0] | {f"{BLOCK}gate.weight": torch.ones(EXPERTS, 64)},
@@ -183,6 +183,35 @@ def test_tensors_that_contradict_the_scheme_are_refused(tmp_path, scheme, part, 
     tensor = tensors.pop(name)
     with pytest.raises(ValueError, match=f"experts.2.up_proj.*{message}"):
         load(tmp_path, tensors | ({name: change(tensor)} if change else {}), quantization)
+
+
+@pytest.mark.parametrize("unset", [torch.nan, 3e38])
+def test_an_unset_input_scale_is_passed_over(tmp_path, unset):
+    _, quantization, writer = SCHEMES["fp8 static"]
+    tensors = write_block(writer)[0]
+    scales = [tensors[f"{BLOCK}experts.{n}.down_proj.input_scale"] for n in range(EXPERTS)]
+    scales[0].fill_(unset)
+    assert load(tmp_path, tensors, quantization).experts.weights()[1].input_scale == max(scales[1:])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "message"),
+    [
+        ("compressed nvfp4", "experts.2.up_proj.weight_global_scale", "gate_up .*expert 2,"),
+        ("modelopt nvfp4", "experts.3.down_proj.weight_scale_2", "down .*expert 3,"),
+        (
+            "compressed nvfp4",
+            "shared_experts.down_proj.weight_global_scale",
+            "down of .*shared_experts",
+        ),
+    ],
+)
+def test_an_unset_weight_scale_is_refused_by_its_expert(tmp_path, scheme, name, message):
+    _, quantization, writer = SCHEMES[scheme]
+    tensors = write_block(writer)[0] | write_expert("shared_experts", writer)[0]
+    tensors[BLOCK + name] = torch.zeros_like(tensors[BLOCK + name])
+    with pytest.raises(ValueError, match=f"{message}.*quantise the model again"):
+        load(tmp_path, tensors, quantization, n_shared_experts=1)
 
 
 def test_experts_of_two_kinds_are_refused(tmp_path):
