@@ -62,7 +62,8 @@ class SglangExperts(ServerExperts):
     def __call__(self, x: Tensor, ids: Tensor, topk_weights: Tensor, tile: ServerTile) -> Tensor:
         """[T, H] -> [T, H]. An id of -1 is another rank's expert."""
         weights, package = self.weights, self.sglang.package
-        with package.override_config(tile.to_json()):
+        # With no `_down` file, a server gives the second GEMM the same entry, `USE_TMA` included.
+        with package.override_config(tile.to_json(), tile.to_json()):
             return package.fused_experts(
                 x.clone(),
                 *weights.values,
@@ -128,7 +129,11 @@ class SglangExperts(ServerExperts):
         values, block, entry = weights.values[gemm], weights.blocks[gemm], tile.to_json()
         if block and self.format.block_scaled:
             entry["BLOCK_SIZE_K"] = min(tile.block_k, block[1])
-        descriptor = entry.pop("USE_TMA", False) and gemm == 0
+        descriptors, config = entry.pop("USE_TMA", False), self._config
+        options = {"a_use_tma": descriptors, "router_topk": top_k}
+        if gemm == 0:
+            options = {"swiglu_alpha": config.gemm1_alpha, "swiglu_limit": config.gemm1_clamp_limit}
+            options["c_sorted"] = descriptors
         # The sort's length, since Triton specialises on whether 16 divides it.
         rows = ids.numel() + min(ids.numel(), len(values) + 1) * (tile.block_m - 1)
         order = ids.new_empty(4 * cdiv(rows, 4))
@@ -150,7 +155,7 @@ class SglangExperts(ServerExperts):
             entry,
             tl.bfloat16 if x.dtype == torch.bfloat16 else tl.float16,
             block_shape=block,
-            b_use_tma=descriptor,
-            router_topk=top_k if gemm else 1,
+            b_use_tma=descriptors,
+            **options,
             **self._switches,
         )

@@ -10,9 +10,9 @@ VOCABULARY = 512
 LAYERS, EXPERTS, HEADS, KV_HEADS, HEAD = 2, 8, 4, 2, 128
 _COMMON = {
     "vocab_size": VOCABULARY, "num_hidden_layers": LAYERS, "num_attention_heads": HEADS,
-    "num_key_value_heads": KV_HEADS, "head_dim": HEAD, "num_experts_per_tok": 2, "dtype": "bfloat16",
+    "num_key_value_heads": KV_HEADS, "head_dim": HEAD, "num_experts_per_tok": 2,
     "max_position_embeddings": 2**17, "tie_word_embeddings": False, "eos_token_id": 1,
-    "pad_token_id": 0, "bos_token_id": 2,
+    "pad_token_id": 0, "bos_token_id": 2, "dtype": "bfloat16",
 }  # fmt: skip
 _FAMILIES = {
     "qwen": {

@@ -139,7 +139,7 @@ def test_the_search_starts_from_the_users_file_with_its_depth_clamped(tmp_path, 
     ("overrides", "words"),
     [
         ("model=glm45 ep=8 target=vllm", ["VLLM_TUNED_CONFIG_FOLDER=", "-tp 8 --enable-expert-parallel --moe-backend triton"]),
-        ("model=glm45 tp=8 target=sglang", ["SGLANG_MOE_CONFIG_DIR=", "--moe-runner-backend triton", "not been run on a GPU", "may be slower"]),
+        ("model=glm45 tp=8 target=sglang", ["SGLANG_MOE_CONFIG_DIR=", "--moe-runner-backend triton", "sglang serve", "picks its Triton back end"]),
         ("model=glm45 dtype=int4 target=vllm", ["--quantization moe_wna16 --moe-backend triton", "compressed-tensors"]),
         ("model=glm45 dtype=int8 target=sglang", ["MODEL --tp-size 1 --quantization moe_wna16\n"]),
     ],

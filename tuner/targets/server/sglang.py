@@ -9,19 +9,23 @@ import triton
 from torch import Tensor
 
 from moe.formats.weight import Weight, map_weight
+from moe.hf.checkpoint.schemes import read_expert_settings
+from moe.hf.checkpoint.settings import section
+from moe.integrations.serving import PLAIN
 from moe.tables.server_files import version_folder
 from moe.tables.server_names import SGLANG, with_shared_expert
 from moe.tiles.shape import Shape
+from tuner.config.job import Job
 from tuner.errors import TunerError
 from tuner.peers.common import ServerTile
 from tuner.peers.sglang import SglangExperts, load
+from tuner.targets.server.advice import TRITON, Comparison
 from tuner.targets.server.base import ServerTarget
-from tuner.targets.server.launch import export, model_word, needs_wna16, wna16_notes
+from tuner.targets.server.launch import backend_flag, needs_wna16, serve_command, wna16_notes
+from tuner.targets.server.sglang_fusion import fuses_by_default, fuses_shared_expert
 from tuner.workload.batches import Call
 
-_KIMI_EXPERTS = 384  # SGLang leaves this model's shared expert apart.
-_DEEPSEEK_EXPERTS = 256  # And this one's, if it is in compressed-tensors' int4.
-_QWEN3_NEXT = 512, 512  # its experts, and their intermediate size
+_TRITON_GROUPS = (32, 128)  # These are the int4 groups of compressed-tensors that it takes.
 _SMALL_SHARED_MEMORY = 128 * 1024
 
 
@@ -30,27 +34,14 @@ class SglangTarget(ServerTarget):
     variable = "SGLANG_MOE_CONFIG_DIR"
     experts = SglangExperts
 
-    @property
-    def fused(self) -> bool:
-        """Whether the shared expert runs as one more routed expert."""
-        forced = self.options.fused_shared_expert
-        return self._fuses_by_default() if forced is None else forced
-
-    def _fuses_by_default(self) -> bool:
-        job, layer = self.job, self.job.layer
-        if layer.get("shared_intermediate_size") != layer["intermediate_size"]:
-            return False
-        if layer.get("shared_gate"):  # Of the Qwen models, SGLang fuses only Qwen3-Next's.
-            sizes = layer["num_experts"], layer["intermediate_size"]
-            return sizes == _QWEN3_NEXT and not job.gpu.is_amd
-        deepseek = layer["num_experts"] == _DEEPSEEK_EXPERTS
-        return bool(  # DeepSeek-V3, GLM-5 and GLM-4.5; not DeepSeek-V4
-            layer.get("selection_bias")
-            and layer.get("scoring") != "sqrtsoftplus"
-            and layer["num_experts"] != _KIMI_EXPERTS
-            and (job.ep == 1 or job.gpu.is_amd)
-            and not (deepseek and job.format == "int4" and not needs_wna16(job))
-        )
+    def __init__(self, job: Job) -> None:
+        self.fused = fuses_shared_expert(job)
+        super().__init__(job)
+        if job.mode == "tune" and (reason := _off_triton(job)):
+            raise TunerError(
+                f"SGLang {reason}, so it reads no file: use target=moe, and serve with "
+                f"{backend_flag(SGLANG, PLAIN)}"
+            )
 
     def held(self) -> Shape:
         return with_shared_expert(self.job.shape) if self.fused else self.job.shape
@@ -99,25 +90,29 @@ class SglangTarget(ServerTarget):
             raise TunerError(f"server.triton_version={version}: give a release such as 3.8.0")
         return self.job.folder / version_folder(release[0]) / super().path().name
 
+    def layer_shape(self) -> Shape:
+        """Our back ends get a fused shared expert too, and look up their tables with it."""
+        shape = super().layer_shape()
+        return with_shared_expert(shape) if self.fused else shape
+
     def closing_lines(self) -> list[str]:
-        job = self.job
-        flags = f"--tp-size {job.tp * job.ep}" + f" --ep-size {job.ep}" * (job.ep > 1)
-        flags += " --quantization moe_wna16" if needs_wna16(job) else " --moe-runner-backend triton"
-        flags += " --disable-shared-experts-fusion" * (self._fuses_by_default() and not self.fused)
-        return [
-            export(self.variable, job.folder),
-            f"python -m sglang.launch_server --model-path {model_word(job)} {flags}",
-        ]
+        *lines, command = super().closing_lines()
+        apart = fuses_by_default(self.job) and not self.fused
+        return [*lines, command + " --disable-shared-experts-fusion" * apart]
+
+    def triton_command(self) -> str:
+        if needs_wna16(self.job):
+            return f"{serve_command(SGLANG, self.job)} --quantization moe_wna16"
+        return super().triton_command()
 
     def notes(self) -> list[str]:
-        notes = [
-            *super().notes(),
-            "target=sglang has not been run on a GPU by this project; SGLang's loader has been "
-            "checked to read its files.",
-            f"{self.variable} hides all the files that SGLang ships.",
-            "SGLang's default back end was not timed, and forcing Triton may be slower than it.",
-            *wna16_notes(self.job, "use --moe-runner-backend triton in its place"),
-        ]
+        notes = [*super().notes(), *self.advice()]
+        if (self.comparison or Comparison()).fastest() == TRITON:
+            otherwise = "use --moe-runner-backend triton in its place"
+            if self.job.format != "int4":
+                otherwise = "SGLang has no Triton kernel"
+            notes.append(f"{self.variable} hides all the files that SGLang ships.")
+            notes += wna16_notes(self.job, otherwise)
         if self.fused:
             notes.append(
                 f"E={self.shape.num_experts} counts the shared expert, which SGLang fuses. If its "
@@ -129,6 +124,26 @@ class SglangTarget(ServerTarget):
                 "compare the two in the server."
             )
         return notes
+
+
+def _off_triton(job: Job) -> str | None:
+    """Why SGLang cannot run a compressed-tensors checkpoint on its Triton kernel."""
+    stored = job.quantization.experts
+    if job.quantization.method != "compressed-tensors" or job.format != job.quantization.format:
+        return None
+    assert stored is not None and job.hf_model is not None
+    if job.format.startswith("int"):
+        ordered = section(read_expert_settings(job.hf_model) or {}, "weights").get("actorder")
+        usual = stored.block[1] in _TRITON_GROUPS and not (stored.zero_points or ordered)
+        if job.format != "int4" or not usual:
+            return (
+                "runs compressed-tensors' integers on Triton only if they are symmetric int4 in "
+                "groups of 32 or 128, with no actorder"
+            )
+    size = job.shape.intermediate_size
+    if any(side > 1 and size % side for side in stored.block):
+        return f"refuses compressed-tensors' blocks where a rank's {size} columns cut them"
+    return None
 
 
 def _with_one_more(weight: Weight) -> Weight:
