@@ -12,7 +12,7 @@ from moe.formats.device.operands import Matrix
 from moe.formats.device.quads import SPAN
 from moe.formats.registry import FORMATS
 from moe.kernels.grouped import add_bias
-from moe.kernels.hopper.vector.loads import Storage
+from moe.kernels.hopper.vector.loads import Chunks
 from moe.kernels.hopper.vector.products import (
     partial_sums,
     rows_layout,
@@ -39,7 +39,7 @@ def _for_each_thread(rows: gl.tensor) -> gl.tensor:
 def _up_kernel(
     x,
     w: Matrix,
-    storage: Storage,
+    chunks: Chunks,
     ids,
     hidden,
     ACTIVATE: gl.constexpr,
@@ -59,7 +59,7 @@ def _up_kernel(
         rows = _for_each_thread(left), _for_each_thread(right)
         token = x + (pair // TOP_K).to(gl.int64) * w.depth
         present = has_left[None, :], has_right[None, :]
-        sums = partial_sums(token, w, storage, expert, True, rows, present, False, TILE)
+        sums = partial_sums(token, w, chunks, expert, True, rows, present, False, TILE)
         of_left = add_bias(total(sums[0]), w, expert, left, has_left)
         of_right = add_bias(total(sums[1]), w, expert, right, has_right)
         out = hidden + pair.to(gl.int64) * w.columns
@@ -74,7 +74,7 @@ def _up_kernel(
 def _down_kernel(
     hidden,
     w: Matrix,
-    storage: Storage,
+    chunks: Chunks,
     ids,
     topk_weights,
     out,
@@ -84,7 +84,7 @@ def _down_kernel(
     OVERLAP: gl.constexpr,
 ) -> None:
     """It takes `block_m` of a token's slots at a time, and skips those that are all elsewhere."""
-    ALONG_K: gl.constexpr = TILE.block_k // storage.chunk
+    ALONG_K: gl.constexpr = TILE.block_k // chunks.length
     token, column = gl.program_id(0), gl.program_id(1) * TILE.block_n
     left = column + _half_of_rows(TILE)
     right = left + TILE.block_n // 2
@@ -104,7 +104,7 @@ def _down_kernel(
         if wanted:
             gates = gl.load(topk_weights + pairs, here, 0.0).to(gl.float32)
             vectors = hidden + pairs.to(gl.int64) * w.depth
-            sums = partial_sums(vectors, w, storage, chosen, here, rows, present, OVERLAP, TILE)
+            sums = partial_sums(vectors, w, chunks, chosen, here, rows, present, OVERLAP, TILE)
             once = here & (thread_numbers() % ALONG_K < 4)  # A slot's first quad adds its bias.
             of_left += gates * add_bias(sums[0], w, chosen, rows[0], once & present[0])
             of_right += gates * add_bias(sums[1], w, chosen, rows[1], once & present[1])
@@ -122,7 +122,7 @@ def project_up(
         _up_kernel,
         (ids.numel(), cdiv(hidden.shape[1] * w.parts.value, tile.block_n)),
         context.gpu,
-        *(x, w, _storage(w, context), ids, hidden, activation.value),
+        *(x, w, _chunks(w, context), ids, hidden, activation.value),
         *(size(shape.num_experts), shape.top_k, constants(tile)),
         num_warps=tile.num_warps,
     )
@@ -136,20 +136,20 @@ def project_down(
         _down_kernel,
         (len(ids), cdiv(shape.hidden_size, tile.block_n)),
         context.gpu,
-        *(hidden, w, _storage(w, context), ids, topk_weights, out),
+        *(hidden, w, _chunks(w, context), ids, topk_weights, out),
         *(size(shape.num_experts), shape.top_k, constants(tile)),
         num_warps=tile.num_warps,
     )
 
 
-def _storage(w: Matrix, context: PassContext) -> Storage:
+def _chunks(w: Matrix, context: PassContext) -> Chunks:
     format, group = FORMATS[context.shape.format], w.block_depth.value
     unpack, pairs, reach = None, format.pairs, format.chunk
     if pairs is None and format.fp8 is not None and format.fp8.quads is not None:
         unpack, pairs, reach = format.fp8.quads.unpack, fp8.PAIRS, SPAN
     widen, gain, by_lane = pairs or Pairs(None, 1.0)
     groups = cdiv(reach, group) if group else 0
-    return Storage(
+    return Chunks(
         *map(tl.constexpr, (format.bits, format.chunk)),
         unpack,
         widen,

@@ -12,11 +12,11 @@ from triton.experimental.gluon import language as gl
 from moe.formats.device.operands import Matrix
 
 
-class Storage(NamedTuple):
-    """How the weights are stored. All fields are constants."""
+class Chunks(NamedTuple):
+    """How a thread's chunks of weights are stored. All fields are constants."""
 
     bits: Any
-    chunk: Any  # The weights of a row that one thread takes in a step.
+    length: Any  # The weights of a row that one thread takes in a step.
     unpack: Any  # This is fp7's `Quads.unpack`, and None for other formats.
     widen: Any  # This and the next two fields are the format's `Pairs`; it is None if plain.
     gain: Any
@@ -52,11 +52,11 @@ def _load_words(
 
 
 @gluon.jit
-def load_values(vectors, w: Matrix, storage: Storage, k: gl.tensor, here: gl.tensor) -> gl.tuple:
+def load_values(vectors, w: Matrix, chunks: Chunks, k: gl.tensor, here: gl.tensor) -> gl.tuple:
     """The pairs of activations that the chunk at K = `k` meets, in the order of its weights."""
     words: gl.tuple = ()
-    if storage.unpack is None:
-        for part in gl.static_range(0, storage.chunk, 8):
+    if chunks.unpack is None:
+        for part in gl.static_range(0, chunks.length, 8):
             words += _load_words((vectors + k).to(gl.int64) + 2 * part, here & (k < w.depth), 4, "")
     else:
         span = k // 128 * 128
@@ -74,17 +74,17 @@ def _before_end(mask: gl.tensor, start: gl.tensor, OFFSET: gl.constexpr, w: Matr
 
 @gluon.jit
 def load_chunks(
-    w: Matrix, storage: Storage, experts: gl.tensor, rows: gl.tensor, k: gl.tensor, here: gl.tensor
+    w: Matrix, chunks: Chunks, experts: gl.tensor, rows: gl.tensor, k: gl.tensor, here: gl.tensor
 ) -> tuple[gl.tuple, gl.tuple, gl.tuple]:
     """Each thread's chunk of `rows` at K = `k`: its words, scales and zero points."""
     matrix = w.data + experts.to(gl.int64) * w.stride_expert
     starts = (matrix + (rows * w.stride_row).to(gl.uint32)).to(gl.int64)
     words: gl.tuple = ()
-    if storage.unpack is None:
-        BYTES: gl.constexpr = storage.chunk * storage.bits // 8
+    if chunks.unpack is None:
+        BYTES: gl.constexpr = chunks.length * chunks.bits // 8
         # A chunk of several loads uses half a sector in each, so L1 must keep the other half.
         HINTS: gl.constexpr = ".nc.L1::no_allocate" if BYTES == 16 else ".nc"
-        starts += (k // storage.chunk * BYTES).to(gl.uint32)
+        starts += (k // chunks.length * BYTES).to(gl.uint32)
         for part in gl.static_range(0, BYTES, 16):
             words += _load_words(starts + part, here & (k < w.depth), 4, HINTS)
     else:
@@ -94,17 +94,17 @@ def load_chunks(
             words += _load_words(starts + part, _before_end(here, k, part, w), 1, ".nc")
     scales: gl.tuple = ()
     zeros: gl.tuple = ()
-    if storage.scales_sums:  # A thread past the row's end may hold its quad's sum.
-        k = k // (4 * storage.chunk) * (4 * storage.chunk)
+    if chunks.scales_sums:  # A thread past the row's end may hold its quad's sum.
+        k = k // (4 * chunks.length) * (4 * chunks.length)
     if w.scales is not None:
         row_blocks = (w.parts * w.columns + w.block_rows - 1) // w.block_rows
         first = experts.to(gl.int64) * (row_blocks * w.groups)
         places = rows.to(gl.uint32) // w.block_rows * w.groups
-        if storage.groups > 0:
+        if chunks.groups > 0:
             places += k.to(gl.uint32) // w.block_depth
-        for group in gl.static_range(max(storage.groups, 1)):
+        for group in gl.static_range(max(chunks.groups, 1)):
             mask = _before_end(here, k, group * w.block_depth, w)
-            if storage.groups > 0:
+            if chunks.groups > 0:
                 scales += (gl.load(w.scales + first + places + group, mask, 0),)
             if w.zeros is not None:
                 zeros += (gl.load(w.zeros + first + places + group, mask, 0),)

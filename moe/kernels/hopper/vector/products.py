@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from moe.formats.device import pairs as paired
 from moe.formats.device.operands import Matrix, load_global_scales, load_scales, scale_value
-from moe.kernels.hopper.vector.loads import Storage, load_chunks, load_values
+from moe.kernels.hopper.vector.loads import Chunks, load_chunks, load_values
 from moe.kernels.ordering import keep_loads_ahead
 from moe.kernels.overlap import await_inputs
 
@@ -37,38 +37,36 @@ def total(sums: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _pair(
-    loaded: gl.tuple, storage: Storage, INDEX: gl.constexpr, DTYPE: gl.constexpr
-) -> gl.tensor:
+def _pair(loaded: gl.tuple, chunks: Chunks, INDEX: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
     """Weights 2 INDEX and 2 INDEX + 1 of each chunk, in one word."""
     words, scales, all_zeros = loaded
-    if storage.widen is None:
+    if chunks.widen is None:
         pair = words[INDEX]
-    elif storage.by_lane:
+    elif chunks.by_lane:
         LANE: gl.constexpr = INDEX % 4
-        pair = storage.widen(words[LANE], words[4 + LANE], words[8 + LANE], 1)[INDEX // 4]
+        pair = chunks.widen(words[LANE], words[4 + LANE], words[8 + LANE], 1)[INDEX // 4]
     else:
-        GROUP: gl.constexpr = 2 * INDEX * storage.groups // storage.chunk
-        FIRST: gl.constexpr = INDEX // 4 * len(words) * 8 // storage.chunk
+        GROUP: gl.constexpr = 2 * INDEX * chunks.groups // chunks.length
+        FIRST: gl.constexpr = INDEX // 4 * len(words) * 8 // chunks.length
         eight, lane = (
-            words[FIRST : FIRST + len(words) * 8 // storage.chunk],
+            words[FIRST : FIRST + len(words) * 8 // chunks.length],
             gl.to_tensor(INDEX % 4),
         )
         if len(all_zeros) == 0:
             zeros: gl.constexpr = None
         else:
             zeros = all_zeros[GROUP].to(gl.int32)
-        SCALED: gl.constexpr = storage.groups > 0 and not storage.scales_sums
+        SCALED: gl.constexpr = chunks.groups > 0 and not chunks.scales_sums
         if gl.float16 == DTYPE:
-            pair = storage.widen(eight, lane, zeros, None, DTYPE)
+            pair = chunks.widen(eight, lane, zeros, None, DTYPE)
             if SCALED:
                 pair = paired.scale_fp16(pair, scale_value(scales[GROUP]), scales[GROUP].dtype)
         elif SCALED:
             lifted = scale_value(scales[GROUP]) * LIFT
-            pair = storage.widen(eight, lane, zeros, paired.pair_of(lifted, lifted, DTYPE), DTYPE)
+            pair = chunks.widen(eight, lane, zeros, paired.pair_of(lifted, lifted, DTYPE), DTYPE)
         else:
             lift = gl.to_tensor(paired.bits_of(LIFT, LIFT, DTYPE))
-            pair = storage.widen(eight, lane, zeros, lift, DTYPE)
+            pair = chunks.widen(eight, lane, zeros, lift, DTYPE)
     return pair
 
 
@@ -81,21 +79,21 @@ def _mma_ptx(dtype: gl.dtype) -> str:
 
 @gluon.jit
 def _multiply(
-    left: gl.tuple, right: gl.tuple, values: gl.tuple, storage: Storage, DTYPE: gl.constexpr
+    left: gl.tuple, right: gl.tuple, values: gl.tuple, chunks: Chunks, DTYPE: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """The sum over each quad's chunks of the left and of the right rows, times `values`."""
-    if storage.unpack is not None:
-        left = (storage.unpack(left[0], 0, None)[0], left[1], left[2])
-        right = (storage.unpack(right[0], 0, None)[0], right[1], right[2])
+    if chunks.unpack is not None:
+        left = (chunks.unpack(left[0], 0, None)[0], left[1], left[2])
+        right = (chunks.unpack(right[0], 0, None)[0], right[1], right[2])
     zero = gl.zeros_like(left[0][0], dtype=gl.float32)
     sums = (zero, zero, zero, zero)
     TYPES: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
-    for index in gl.static_range(0, storage.chunk // 2, 2):
+    for index in gl.static_range(0, chunks.length // 2, 2):
         operands = (
-            _pair(left, storage, index, DTYPE),
-            _pair(right, storage, index, DTYPE),
-            _pair(left, storage, index + 1, DTYPE),
-            _pair(right, storage, index + 1, DTYPE),
+            _pair(left, chunks, index, DTYPE),
+            _pair(right, chunks, index, DTYPE),
+            _pair(left, chunks, index + 1, DTYPE),
+            _pair(right, chunks, index + 1, DTYPE),
             values[index],
             values[index + 1],
         )
@@ -104,7 +102,7 @@ def _multiply(
         )
     odd = thread_numbers() // 4 % 2 == 1
     of_left, of_right = gl.where(odd, sums[1], sums[0]), gl.where(odd, sums[3], sums[2])
-    if storage.scales_sums:
+    if chunks.scales_sums:
         of_left *= scale_value(left[1][0])
         of_right *= scale_value(right[1][0])
     return of_left, of_right
@@ -113,13 +111,13 @@ def _multiply(
 @gluon.jit
 def _row_factors(
     w: Matrix,
-    storage: Storage,
+    chunks: Chunks,
     experts: gl.tensor,
     rows: gl.tensor,
     mask: gl.tensor,
     DTYPE: gl.constexpr,
 ) -> gl.tensor:
-    factors = gl.full_like(rows, storage.gain if gl.bfloat16 == DTYPE else 1.0, dtype=gl.float32)
+    factors = gl.full_like(rows, chunks.gain if gl.bfloat16 == DTYPE else 1.0, dtype=gl.float32)
     if w.fnuz:  # Its exponent's bias is one more than that of e4m3fn.
         factors *= 0.5
     if w.scales is not None and w.block_depth == 0:
@@ -133,7 +131,7 @@ def _row_factors(
 def partial_sums(
     vectors,
     w: Matrix,
-    storage: Storage,
+    chunks: Chunks,
     experts: gl.tensor,
     here: gl.tensor,
     rows: gl.tuple,
@@ -146,9 +144,9 @@ def partial_sums(
     With AWAIT, the first weights are loaded before the wait for the kernel that writes `vectors`.
     """
     DTYPE: gl.constexpr = vectors.dtype.element_ty
-    firsts = thread_numbers() % (TILE.block_k // storage.chunk) * storage.chunk
-    left_factors = _row_factors(w, storage, experts, rows[0], here & present[0], DTYPE)
-    right_factors = _row_factors(w, storage, experts, rows[1], here & present[1], DTYPE)
+    firsts = thread_numbers() % (TILE.block_k // chunks.length) * chunks.length
+    left_factors = _row_factors(w, chunks, experts, rows[0], here & present[0], DTYPE)
+    right_factors = _row_factors(w, chunks, experts, rows[1], here & present[1], DTYPE)
     left, right = gl.zeros_like(left_factors), gl.zeros_like(right_factors)
     for start in range(0, w.depth, TILE.block_k * TILE.num_stages):
         lefts: gl.tuple = ()
@@ -156,15 +154,15 @@ def partial_sums(
         values: gl.tuple = ()
         for step in gl.static_range(TILE.num_stages):
             k = start + step * TILE.block_k + firsts
-            lefts += (load_chunks(w, storage, experts, rows[0], k, here & present[0]),)
-            rights += (load_chunks(w, storage, experts, rows[1], k, here & present[1]),)
+            lefts += (load_chunks(w, chunks, experts, rows[0], k, here & present[0]),)
+            rights += (load_chunks(w, chunks, experts, rows[1], k, here & present[1]),)
         await_inputs(AWAIT)
         for step in gl.static_range(TILE.num_stages):
             k = start + step * TILE.block_k + firsts
-            values += (load_values(vectors, w, storage, k, here),)
+            values += (load_values(vectors, w, chunks, k, here),)
         keep_loads_ahead()
         for step in gl.static_range(TILE.num_stages):
-            of_left, of_right = _multiply(lefts[step], rights[step], values[step], storage, DTYPE)
+            of_left, of_right = _multiply(lefts[step], rights[step], values[step], chunks, DTYPE)
             left += of_left
             right += of_right
     return left * left_factors, right * right_factors
