@@ -81,9 +81,13 @@ def _mxfp4(method: Any) -> Kind:
     cut = size % 32 and method.moe.activation.value != "swigluoai"
     return Kind(
         schemes.MXFP4,
-        activations=_dtype(method.activation_key),
+        activations=_dtype(getattr(method, "activation_key", None)),
         declined=f"a rank's intermediate size of {size} cuts a group of 32" if cut else None,
     )
+
+
+def _packed_mxfp4(method: Any) -> Kind:
+    return replace(_mxfp4(method), names=_PACKED_NAMES)
 
 
 def _mxfp8(method: Any) -> Kind:
@@ -149,7 +153,8 @@ _ROWS: dict[str, Callable[[Any], Kind]] = {
     "UnquantizedFusedMoEMethod": _unquantized,
     "GptOssMxfp4MoEMethod": _mxfp4,
     "Mxfp4MoEMethod": _mxfp4,
-    "PackedMxfp4MoEMethod": lambda method: replace(_mxfp4(method), names=_PACKED_NAMES),
+    "PackedMxfp4MoEMethod": _packed_mxfp4,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": _packed_mxfp4,  # In 0.36 it is the former's subclass.
     "ModelOptMxFp8FusedMoE": _mxfp8,
     "CompressedTensorsW8A8Mxfp8MoEMethod": _mxfp8,
     "ModelOptNvFp4FusedMoE": _nvfp4(schemes.MODELOPT_NVFP4, _PLAIN_NAMES, "weight_scale_2"),

@@ -34,9 +34,12 @@ _log = init_logger("vllm.moe")
 
 
 def adopt(method: Any, kind: Kind) -> Any:
-    """Make `method`, which was built with our experts, prepare its weights for them."""
+    """Make a method that vLLM has just built prepare its weights for our experts."""
     method.__class__ = _subclass(type(method), kind.is_weight_only)
-    method.kind, method.layer_weights = kind, None
+    method.kind, method.layer_weights, method.experts_cls = kind, None, MoeExperts
+    method.bypasses_loaders = (
+        method.moe.activation == activations.INTERLEAVED or model_family().startswith("inkling")
+    )
     if not kind.is_fp8:
         method.supports_pre_processed_weights = True
     engine = get_current_vllm_config_or_none()
@@ -48,6 +51,12 @@ def adopt(method: Any, kind: Kind) -> Any:
         # vLLM's own kernels pad H in the compiled graph, so its cache must tell the two apart.
         engine.additional_config["moe_runs_weight_only_experts"] = True
     return method
+
+
+def model_family() -> str:
+    """The `model_type` of the model that vLLM is building, if there is one."""
+    engine = get_current_vllm_config_or_none()
+    return engine.model_config.hf_text_config.model_type if engine and engine.model_config else ""
 
 
 @functools.cache
@@ -65,6 +74,7 @@ class Served(FusedMoEMethodBase):
     kind: Kind
     layer_weights: LayerWeights | None
     offloads: bool
+    bypasses_loaders: bool  # gpt-oss and Inkling copy straight into their experts' parameters.
     moe: Any
     moe_kernel: Any
     moe_quant_config: Any
@@ -73,10 +83,10 @@ class Served(FusedMoEMethodBase):
     def reloads_by_layer(self) -> bool:
         """Whether to forgo vLLM's direct reload, which keeps the checkpoint's storage.
 
-        gpt-oss's loader copies straight into 16-bit experts, so only a direct reload reaches them.
+        A layerwise reload sees only what passes through the parameters' loaders.
         """
         shrinks = self._wanted_format() in SHRINKING and self._packing_refusal() is None
-        return shrinks and self.moe.activation != activations.INTERLEAVED
+        return shrinks and not self.bypasses_loaders
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """It runs again after each reload, whose results land in the first run's tensors."""
@@ -168,7 +178,7 @@ class Served(FusedMoEMethodBase):
             _log.warning_once(
                 "vLLM's direct weight reload keeps room for unpacked experts, so --moe-backend %s "
                 "frees no memory. VLLM_RELOAD_MODE=layerwise frees it, but cannot update gpt-oss "
-                "or take the sharded_rdt transfer.",
+                "or Inkling, or take the sharded_rdt transfer.",
                 self.moe.moe_backend,
             )
         if values.is_cuda:  # The driver gets each layer's memory back before the next is packed.

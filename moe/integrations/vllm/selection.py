@@ -13,7 +13,7 @@ from moe.formats.registry import FORMATS
 from moe.integrations.vllm.experts import MoeExperts
 from moe.integrations.vllm.families import family_refusal
 from moe.integrations.vllm.kinds import kind_of
-from moe.integrations.vllm.method import adopt
+from moe.integrations.vllm.method import adopt, model_family
 from moe.integrations.vllm.oracles import choosing_ours
 
 _log = init_logger("vllm.moe")
@@ -29,8 +29,9 @@ def ours_or_vllms(build: Callable[[], Any], config: FusedMoEConfig) -> Any:
         except (ValueError, NotImplementedError, AssertionError):
             pass  # If we are not the cause, vLLM's own choice raises it again.
         else:
-            kind, ours = kind_of(method), getattr(method, "experts_cls", None) is MoeExperts
-            if kind and ours and _method_refusal(method) is None:
+            kind = kind_of(method)
+            refused = kind and kind.is_fp8 and method.experts_cls is not MoeExperts
+            if kind and not refused and _method_refusal(method) is None:
                 return adopt(method, kind)
     vars(config).update(fields, moe_backend="auto")  # An oracle may have padded the sizes.
     method = build()
@@ -50,8 +51,7 @@ def _model_refusal() -> str | None:
         return None
     if getattr(engine.kernel_config, "monokernel", False):
         return "the specialised decoding kernels read the experts in vLLM's layout"
-    family = engine.model_config and engine.model_config.hf_text_config.model_type
-    return family_refusal(family, current_platform.is_device_capability_family(100))
+    return family_refusal(model_family(), current_platform.is_device_capability_family(100))
 
 
 def _layer_refusal(config: FusedMoEConfig) -> str | None:
