@@ -1,6 +1,6 @@
 """Our kernels' outputs on this GPU, against fp32 maths on the same weights."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from tuner.bench.contenders.ours import call_experts, dry_run_forward
 from tuner.bench.grids import Case
 from tuner.check.deployment import ServingPlan
 from tuner.errors import TunerError, one_line
+from tuner.workers.compile_pool import DryRun
 from tuner.workers.forked_pool import compiling
 from tuner.workload.batches import Batch
 
@@ -32,7 +33,8 @@ class Accuracy(NamedTuple):
 
 def check_numbers(deployment: ServingPlan, counts: Sequence[int]) -> dict[str, Accuracy]:
     """After a kernel has raised, the GPU may be unusable, so no further back end is tried."""
-    job, found, dry_runs = deployment.job, {}, {}
+    job, found = deployment.job, {}
+    dry_runs: dict[Hashable, DryRun] = {}
     for name, served in deployment.backends.items():
         case, workload = Case(name, served, ()), served.workload("meta", deployment.zero_points)
         for tokens in counts:

@@ -46,11 +46,12 @@ def measure_speeds(
 ) -> Speeds:
     """Against the first baseline that runs. The token counts that end in time are kept."""
     speeds, worker = Speeds(), Worker(log_path(deployment.job), PRELOAD, has_children=True)
+    attempts: list[Baseline | None] = [*baselines] or [None]  # With none, ours are timed alone.
     try:
-        for baseline in baselines or [None]:
+        for baseline in attempts:
             for tokens in counts:
                 left = max(deadline - time.monotonic(), 0.0)
-                if baselines and baseline is not baselines[-1] and not speeds.us:
+                if baseline is not attempts[-1] and not speeds.us:
                     left *= 1 - _FALLBACK_SHARE
                 call = worker.call(
                     _time, deployment, baseline, tokens, clock, timeout_s=round(left)

@@ -214,7 +214,7 @@ def test_marlin_is_given_our_weights_in_its_own_layout(monkeypatch, overrides):
     ("name", "format"),
     [
         ("cutlass", "fp8_channel"),
-        *[("humming", format) for format in ("int4", "nvfp4")],
+        *[("humming", format) for format in ("int4", "nvfp4", "int4_a8", "mxfp4_a8")],
         ("triton_kernels", "mxfp4"),
     ],
 )
