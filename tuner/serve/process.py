@@ -1,8 +1,6 @@
 """One server's process on loopback, with all the processes that it starts."""
 
-import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -67,11 +65,8 @@ class ServerProcess:
             time.sleep(0.2)
 
     def interrupt(self) -> None:
-        """Ask it to stop, without waiting."""
-        # While the pipe is open the guard lives, so no other group can have taken this id.
-        if self._process.stdin and not self._process.stdin.closed:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGTERM)
+        """Ask it to stop, without waiting. It then stops its own workers."""
+        self._process.terminate()
 
     def stop(self) -> None:
         try:
