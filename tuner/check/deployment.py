@@ -9,11 +9,12 @@ from moe.hf.config.fields import Fields
 from moe.hf.source import load_config
 from moe.integrations.serving import A8
 from moe.integrations.serving.backends import source_of
-from moe.tables.server_names import SERVERS, VLLM, Server
+from moe.tables.server_names import SERVERS, SGLANG, VLLM, Server, with_shared_expert
 from tuner.check.refusals import model_refusal, split_refusal
 from tuner.config.job import Job, split_shape
 from tuner.errors import TunerError
 from tuner.targets.server.backends import as_served, served_shapes
+from tuner.targets.server.sglang_fusion import fuses_by_default
 
 
 class ServingPlan(NamedTuple):
@@ -42,6 +43,11 @@ def plan_deployment(job: Job) -> ServingPlan:
     job = _as_stored(job)
     if declined := split_refusal(server, job):
         return ServingPlan(server, job, {}, declined, layers)
+    if server is SGLANG and fuses_by_default(job):
+        # The shape now holds the shared expert, so the Triton baseline must not add it again.
+        options = replace(job.server, fused_shared_expert=False)
+        job = replace(job, shape=with_shared_expert(job.shape), server=options)
+        cautions += ("That counts the shared expert, which SGLang runs as one more routed expert.",)
     try:
         shapes = served_shapes(as_served(server, job.shape, job.quantization.method))
     except ValueError as error:

@@ -30,7 +30,7 @@ def describe(deployment: ServingPlan) -> Iterator[str]:
     gpu = "" if job.gpu == INTERPRETER else f" on {job.gpu.name}"
     yield f"{job.model} with tp={job.tp} ep={job.ep}, for {server.title}{gpu}"
     layers = f" in {deployment.layers} layers" if deployment.layers else ""
-    yield f"Experts: {job.shape.total_experts}{layers}, stored as {_stored(job)}."
+    yield f"Experts: {job.layer['num_experts']}{layers}, stored as {_stored(job)}."
     if deployment.declined:
         return
     shape, own = deployment.backends[PLAIN].shape, job.shape.intermediate_size

@@ -21,7 +21,7 @@ from tuner.config.fields import as_list
 from tuner.config.job import Job, split_shape
 from tuner.config.limits import check_range
 from tuner.config.presets import presets
-from tuner.config.quantization import Quantization, job_format, read_quantization
+from tuner.config.quantization import Quantization, find_quantization, job_format
 from tuner.config.schema import CONF, Config, HardwareConfig, group_files
 from tuner.config.typed import as_typed, for_hydra
 from tuner.errors import TunerError
@@ -62,7 +62,7 @@ def make_job(composed: DictConfig, choices: Mapping[str, Any], overrides: Sequen
     if config.mode == "bench" and config.bench.grid and not (model or config.hf_model):
         return compose_job([f"model={_GRID_MODEL}", *overrides])
     layer = _layer(config, model)
-    quantization = read_quantization(config)
+    quantization = find_quantization(config)
     on_cpu = config.mode == "serve" and config.serve.device == "cpu"
     optional = config.mode == "check" and config.hw.name is None and not torch.cuda.is_available()
     gpu, device = (INTERPRETER, None) if on_cpu or optional else _find_gpu(config.hw)

@@ -4,7 +4,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from moe.formats.base import Extent
-from moe.hf.checkpoint.schemes import read_expert_settings
+from moe.hf.checkpoint.rules import read_quantization
+from moe.hf.source import Source, load_config
 from moe.integrations.serving import A8, PLAIN
 from moe.integrations.serving.backends import served_format, source_of
 from moe.integrations.serving.checkpoint import StoredExperts, read_experts
@@ -30,7 +31,7 @@ class Quantization(NamedTuple):
         return self.experts.block if self.experts and same else None
 
 
-def read_quantization(config: Config) -> Quantization:
+def find_quantization(config: Config) -> Quantization:
     if not config.hf_model:
         if not config.model.ships_in:
             return Quantization()
@@ -38,7 +39,8 @@ def read_quantization(config: Config) -> Quantization:
         return Quantization(None, stored, served_format(PLAIN, stored, backend == A8))
     experts, method = read_experts(config.hf_model), None
     with suppress(ValueError):  # `experts.declined` has the reason.
-        method = (read_expert_settings(config.hf_model) or {}).get("quant_method")
+        settings = read_quantization(load_config(config.hf_model), Source.of(config.hf_model))
+        method = settings.get("quant_method")
     if experts.scheme is None:
         return Quantization(method, experts=experts)
     stored = experts.scheme.format

@@ -45,7 +45,7 @@ def results():
         "| our fp8 over the best peer in bf16 | 8.00 | 1.25 | 3.16 |",
         "Of 4 cells, the best peer was vllm_tuned in 2, vllm in 1, deep_gemm in 1.",
         "Left out by `bench.peers`: humming.",
-        "cannot race FlashInfer's CUTLASS",
+        "cannot time FlashInfer's CUTLASS",
         "deep_gemm took no part in 1 of 4 cells: fp8 only.",
         "**deep_gemm failed** on a_fp8 at T=1: no nvcc",
     ],

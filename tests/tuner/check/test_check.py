@@ -86,6 +86,11 @@ def test_a_family_with_its_own_code_is_declined(tmp_path, words, fields):
     assert plan_deployment(job).declined
 
 
+def test_sglangs_table_counts_the_shared_expert_that_it_fuses():
+    plan = plan_deployment(check_job("model=deepseek_v3", "tp=8", "target=sglang", ABSENT))
+    assert "model.num_experts=257 model.top_k=9 dtype=fp8" in " ".join(report.describe(plan))
+
+
 @pytest.mark.parametrize(("group", "tp", "backends"), [(128, 1, 2), (128, 4, 1), (32, 1, 1)])
 def test_fp8_activations_are_offered_only_for_groups_of_128(tmp_path, group, tp, backends):
     job = check_job(checkpoint(tmp_path, AWQ | {"group_size": group}), ABSENT, f"tp={tp}")

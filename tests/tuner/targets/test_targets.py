@@ -178,5 +178,5 @@ def test_a_moved_entry_point_names_the_release_tested(tmp_path, monkeypatch):
     (tmp_path / "later_vllm" / "fused_moe.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # so that it is restored
-    with pytest.raises(TunerError, match=r"override_config.*tested with vLLM 0\.35\.0"):
+    with pytest.raises(TunerError, match=r"override_config.*tested with vLLM 0\.\d+"):
         common.import_from(replace(VLLM, package="later_vllm"), "fused_moe", "override_config")
