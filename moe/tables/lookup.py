@@ -244,6 +244,12 @@ def _read_folder(folder: Path, shape: Shape, gpu: Gpu) -> _Source | None:
     path, entries, origins = folder / table_name(shape, gpu), {}, {}
     if not path.is_file():  # Tiles that stay under a finer block's scales stay under these too.
         path = folder / table_name(shape.as_shard(), gpu)
+    if not path.is_file() and shape.top_k > 1 and shape.num_experts == shape.total_experts > 1:
+        # SGLang adds a shared expert to the routed ones, which barely changes the best tiles.
+        fewer = shape.num_experts - 1
+        routed = replace(shape, num_experts=fewer, total_experts=fewer, top_k=shape.top_k - 1)
+        names = (table_name(it, gpu) for it in (routed, routed.as_shard()))
+        path = next((folder / name for name in names if (folder / name).is_file()), path)
     if path.is_file():
         table = read_table(path)
         entries = {key: entry.tiles for key, entry in table.items()}

@@ -11,7 +11,7 @@ import pytest
 import triton
 
 from moe.tables import lookup
-from moe.tables.server_names import SERVERS
+from moe.tables.server_names import SERVERS, with_shared_expert
 from moe.tables.table import Entry, Provenance, kernel_revision, merge_table, read_table, table_name
 from moe.tiles.gpu import INTERPRETER
 from moe.tiles.kinds.grouped import DIRECT_PAIRS
@@ -65,6 +65,15 @@ def test_a_layer_of_a_ranks_size_uses_the_table_tuned_for_that_rank(folder):
     save(folder, {8: marked(2)}, shape=whole)
     lookup.forget()
     assert [lookup.tiles_for(shape, 8, GPU) for shape in (shard, whole)] == [marked(1), marked(2)]
+
+
+def test_a_layer_with_a_fused_shared_expert_falls_back_on_the_routed_experts_table(folder):
+    fused = with_shared_expert(SHAPE)
+    save(folder, {8: marked(1)})
+    assert lookup.tiles_for(fused, 8, GPU) == marked(1)
+    save(folder, {8: marked(2)}, shape=fused)
+    lookup.forget()
+    assert lookup.tiles_for(fused, 8, GPU) == marked(2)
 
 
 ON_BOTH_GPUS = {

@@ -116,7 +116,7 @@ class Method(FusedMoEMethodBase):
         if weights.arguments:
             weights.convert_update()
             return
-        reason = weights.convert_first_load()
+        reason = weights.convert_first_load(check_scales=get_server_args().load_format != "dummy")
         if self._backend != PLAIN and weights.format not in CHANGES[self._backend].values():
             changed = " and ".join(CHANGES[self._backend])
             reason = reason or f"they are {weights.format}, and it changes only {changed}"

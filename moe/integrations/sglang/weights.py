@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from moe.formats.scale_checks import shared_input_scale
 from moe.formats.weight import QuantizedWeight, Weight
 from moe.integrations.serving import layout
 from moe.integrations.serving.packing import pack, pack_layer, unpack
@@ -50,9 +51,13 @@ class Weights:
 
         return guarded
 
-    def convert_first_load(self) -> str | None:
+    def convert_first_load(self, check_scales: bool) -> str | None:
         """Returns the reason if the weights do not suit `format`, and so keep their own."""
-        *weights, declined = pack_layer(*map(self._read, PROJECTIONS), self.format)
+        loaded = {name: self._read(projection) for projection, name in PROJECTIONS.items()}
+        for name, weight in loaded.items():
+            if check_scales and isinstance(weight, QuantizedWeight):
+                weight.check_scales(f"this rank's {self._layer.layer_name}.{name}")
+        *weights, declined = pack_layer(loaded["gate_up"], loaded["down"], self.format)
         if declined:
             self.format = self._stored.scheme.format
         for (projection, name), weight in zip(PROJECTIONS.items(), weights, strict=True):
@@ -97,7 +102,7 @@ class Weights:
             if (parameter := self._parameter(projection, field)) is not None:
                 tensors[field] = self._reordered(projection, parameter.data)
         if "input_scale" in tensors:
-            tensors["input_scale"] = tensors["input_scale"].max()
+            tensors["input_scale"] = shared_input_scale(tensors["input_scale"])
         return self._stored.scheme.convert(Loaded(**tensors))
 
     def _reordered(self, projection: str, tensor: Tensor) -> Tensor:

@@ -58,21 +58,19 @@ def test_a_draft_model_follows_the_target_unless_it_has_its_own_flag(start, monk
 
 
 @pytest.mark.parametrize(
-    ("kind", "server", "options", "reason"),
+    ("kind", "options", "reason"),
     [
-        ("bf16", {}, {"no_combine": True, "inplace": False}, "each expert's output"),
-        ("bf16", {}, {"activation": "silu_rounded"}, "no activation silu_rounded"),
-        ("bf16", {}, {"activation": "gelu", "gemm1_clamp_limit": 3.0}, "gemm1_clamp_limit=3.0"),
-        ("fp8", {}, {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 7.0}, "rows alternate"),
+        ("bf16", {"no_combine": True, "inplace": False}, "each expert's output"),
+        ("bf16", {"activation": "silu_rounded"}, "no activation silu_rounded"),
+        ("bf16", {"activation": "gelu", "gemm1_clamp_limit": 3.0}, "gemm1_clamp_limit=3.0"),
+        ("fp8", {"gemm1_alpha": 1.7, "gemm1_clamp_limit": 7.0}, "rows alternate"),
     ],
 )
-def test_a_declined_layer_is_sglangs_and_one_line_says_why(
-    kind, server, options, reason, start, lines
-):
+def test_a_declined_layer_is_sglangs_and_one_line_says_why(kind, options, reason, start, lines):
     checkpoint = Checkpoint.random(kind)
-    start("auto", **server)
+    start("auto")
     expected = checkpoint.build(**options)
-    start(**server)
+    start()
     layer, _ = (checkpoint.build(**options) for _ in range(2))
     assert (method_of(layer), layer.runner_backend) == (
         method_of(expected),
@@ -88,6 +86,16 @@ def test_a_block_that_is_cut_too_finely_is_named_before_sglang_refuses_it(start,
     with pytest.raises(ValueError, match="not divisible"):
         Checkpoint.random("fp8").build()
     assert "intermediate size of 16 cuts the fp8 blocks of 128" in lines()[0]
+
+
+def test_a_broken_scale_stops_the_load_unless_the_weights_are_dummies(start):
+    checkpoint = Checkpoint.random("fp8")
+    checkpoint.tensors[1, "down"]["weight_scale_inv"].fill_(torch.nan)
+    start(load_format="dummy")
+    assert format_of(checkpoint.build()) == "fp8"
+    start()
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts\.down"):
+        checkpoint.build()
 
 
 def test_groups_in_activation_order_are_declined(start, lines):

@@ -35,7 +35,7 @@ CASES = (
     "dtype=fp8_tensor",
     "dtype=int8",
     "dtype=int4 tp=2",
-    "dtype=fp8 model.shared_intermediate_size=384 model.selection_bias=true",
+    "dtype=fp8 model.shared_intermediate_size=384 server.fused_shared_expert=true",
 )
 
 

@@ -1,7 +1,6 @@
 """Against the servers themselves. Each test is skipped where its server is not installed."""
 
 import json
-from importlib.util import find_spec
 
 import pytest
 
@@ -13,8 +12,7 @@ SHAPE = (
     *("model.top_k=2", "dtype=fp8"),
 )
 
-NEEDS_SGLANG = pytest.mark.skipif(find_spec("sglang") is None, reason="sglang is not installed")
-SERVERS = [pytest.param("vllm", marks=pytest.mark.vllm), pytest.param("sglang", marks=NEEDS_SGLANG)]
+SERVERS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("vllm", "sglang")]
 
 
 @pytest.mark.parametrize("server", SERVERS)
