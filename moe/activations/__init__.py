@@ -1,4 +1,4 @@
-"""The activations, by name. `moe.reference` holds their PyTorch twins.
+"""The activations, by name. `moe.reference` has them in plain PyTorch.
 
 One is spelt "name" or "name(parameter=number, ...)". Its device functions take fp32 gate and up
 values; one that is not gated is given its input twice.

@@ -52,7 +52,7 @@ _UNUSUAL = {
     "qwen2_moe qwen3_next qwen3_5_moe flint lara_mini": Block(shared="shared_expert"),
     "qwen3_vl_moe": Block(transposed=None),  # transformers 4 stored them transposed.
     "jamba": Block("router"),
-    "granitemoe granitemoeshared granitemoehybrid": Block(
+    "granitemoe granitemoeshared granitemoehybrid granitemoe_swa": Block(
         "router",
         shared="^shared_mlp",
         shared_gate_up=("input_linear",),

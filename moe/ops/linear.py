@@ -18,7 +18,7 @@ from moe.tiles.invariant import linear_tile
 def wide_logits(x: Tensor, weight: Tensor) -> Tensor:
     """[T, H] by [E, H], of one dtype -> [T, E] in fp32, without rounding to that dtype between."""
     if needs_reference():
-        return _twin(x, weight, torch.float32)
+        return _in_plain_torch(x, weight, torch.float32)
     return _call_wide(x, weight)
 
 
@@ -35,11 +35,11 @@ def invariant_linear(x: Tensor, weight: Tensor, dtype: torch.dtype | None = None
         )
     dtype = x.dtype if dtype is None else dtype
     if needs_reference():
-        return _twin(x, weight, dtype)
+        return _in_plain_torch(x, weight, dtype)
     return _call_invariant(x, weight, dtype)
 
 
-def _twin(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+def _in_plain_torch(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
         return F.linear(x.float(), weight.float()).to(dtype)
 
@@ -56,7 +56,7 @@ def _invariant_linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return _empty(x, weight, dtype).zero_()
     if not runs_kernels(x):  # PyTorch picks its loops by the number of rows.
         weight = weight.float()
-        return torch.cat([_twin(row.clone(), weight, dtype) for row in x.split(1)])
+        return torch.cat([_in_plain_torch(row.clone(), weight, dtype) for row in x.split(1)])
     tile = linear_tile(x.shape[0], weight.shape[0], x.element_size(), Gpu.of(x.device))
     return run_by_token(linear, (x,), (weight, dtype, tile))
 

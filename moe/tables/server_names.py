@@ -20,7 +20,7 @@ DTYPES = {
 }
 _GROUP = 128  # of AWQ and GPTQ checkpoints, mostly
 _FP8_BLOCK = 128
-_FINEST_FP8_BLOCK = 32  # The depth of an fp8 matrix instruction.
+_FINEST_FP8_BLOCK = 32  # It is the K of an fp8 matrix instruction.
 
 NAME = re.compile(
     r"E=(?P<experts>\d{1,9}),N=(?P<size>\d{1,9}),device_name=(?P<device>[^,/\s]*?)"
@@ -76,7 +76,7 @@ def _stem(shape: Shape, size: int, device: str, comma: str) -> str:
 
 
 def _with_one_group(shape: Shape) -> Shape:
-    """Both servers give both GEMMs' integer weights one group size, which divides each depth."""
+    """Both servers give both GEMMs' integer weights one group size, which divides each K."""
     if shape.format not in ("int4", "int8"):
         return shape
     sizes = shape.up_block[1], shape.down_block[1], shape.hidden_size, shape.intermediate_size

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("plain")
 ALIASES = {
     "kimi_k2": "deepseek_v3",
     "hunyuan_image_3_moe": None,  # test_load.py writes out its block.
+    **dict.fromkeys(("granitemoeshared", "granitemoehybrid", "granitemoe_swa"), "granitemoe"),
     "llama4": "llama4_text",
     "minimax_m3": "minimax_m3_vl",
     "minimax_m3_vl_text": "minimax_m3_vl",
@@ -33,12 +34,17 @@ NEEDED = {
     "dots1": {"first_k_dense_replace": 0},
 }
 STEP_LIMITS = {"swiglu_limits": [0, 0, 0, 7], "swiglu_limits_shared": [0, 0, 0, 16]}
+BAILING_LIMITS = {"expert_swiglu_limit_list": [3] * 4, "share_expert_swiglu_limit_list": [5] * 4}
 VARIANTS = [
     ("deepseek_v4", {"swiglu_limit": 3.0, "mlp_bias": True}),
     ("gpt_oss", {"swiglu_limit": 5.0, "swiglu_alpha": 1.3}),
     ("minimax_m3_vl", {"swiglu_limit": 5.0, "swiglu_alpha": 1.3}),
     ("step3p7", STEP_LIMITS),
     ("step3p7", {"swiglu_limits": [0, 0, 0, 7]}),
+    ("bailing_hybrid", BAILING_LIMITS),
+    ("bailing_hybrid", {"expert_swiglu_limit_list": [0, 0, 0, 3]}),
+    ("cohere2_moe", {"norm_topk_prob": False}),
+    ("cohere2_moe", {"norm_topk_prob": False, "expert_selection_fn": "sigmoid"}),
     ("laguna", {"moe_router_logit_softcapping": 1.0}),
     ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False}),
     ("mistral4", {"n_group": 1, "topk_group": 1}),

@@ -1,4 +1,4 @@
-"""Each activation follows its formula, on the device and in the twin."""
+"""Each activation follows its formula, on the device and in plain PyTorch."""
 
 import math
 import re
@@ -85,11 +85,11 @@ def test_values_and_slopes_follow_the_formula(device, text):
         gate[0] = up[0] = 0.5  # Far out, some slopes would all be 0.
         gate = gate if activation.gated else up
         inputs = torch.cat([gate, up] if activation.gated else [up]).double().requires_grad_()
-        twin = activate(inputs, text, activation.gated)
-        (slopes,) = torch.autograd.grad(twin.sum(), inputs)
-        expected = twin.new_tensor([*map(FORMULAS[text], gate.tolist(), up.tolist())])
+        plain = activate(inputs, text, activation.gated)
+        (slopes,) = torch.autograd.grad(plain.sum(), inputs)
+        expected = plain.new_tensor([*map(FORMULAS[text], gate.tolist(), up.tolist())])
         found = on_device(activation, gate, up)
-        assert relative_error(twin, expected) < 1e-12
+        assert relative_error(plain, expected) < 1e-12
         assert relative_error(found[0], expected) < 1e-5
         assert relative_error(found[1:].flatten()[: len(slopes)], slopes) < 1e-4
 
@@ -101,6 +101,25 @@ def test_no_clamp_swallows_nan(device, text):
     gate[:64] = up[64:] = torch.nan
     value = on_device(activation, gate, up)[0]
     assert (value if activation.gated else value[:64]).isnan().all()
+
+
+def test_a_clamps_gradient_follows_the_saved_pre_activation(device):
+    """0.1999 is saved in bf16 as 0.2002, which is past the limit."""
+    x = torch.zeros(2, 32, dtype=torch.bfloat16, device=device)
+    x[:, 0], x[0, 1] = 1.0, 1.0
+    gate_up, down = x.new_zeros(1, 32, 32), x.new_ones(1, 32, 16)
+    gate_up[0, :16, 0], gate_up[0, 16:, 0], gate_up[0, 16:, 1] = 1.0, 0.19921875, 0.0007
+    ids, weights = x.new_zeros(2, 1, dtype=torch.int32), x.new_ones(2, 1)
+    name = "swiglu_step(limit=0.2)"
+    moe.fused_experts(x.requires_grad_(), gate_up, down, ids, weights, name).sum().backward()
+
+    def gradient(dtype):
+        exact = x.double() @ gate_up[0].double().T
+        rounded = exact + (exact.to(dtype).double() - exact).detach()
+        return torch.autograd.grad((activate(rounded, name, True) @ down[0].double().T).sum(), x)[0]
+
+    assert relative_error(x.grad, gradient(torch.bfloat16)) < 0.008
+    assert relative_error(x.grad, gradient(torch.float64)) > 0.5
 
 
 def test_parameters_reach_the_kernels_through_one_graph(device):

@@ -1,6 +1,6 @@
 """One matrix [rows, depth] as each scheme stores it, turned into a weight [1, rows, depth].
 
-Nothing is requantised. Tensors that already have the layout in memory are only viewed.
+`depth` is the GEMM's K. Nothing is requantised. Tensors that are already in our layout are viewed.
 """
 
 from dataclasses import dataclass

@@ -47,6 +47,11 @@ def read_shared_activation(fields: Fields, routed: str) -> str | None:
     return None if shared == routed else shared
 
 
+def needs_own_shared_activation(fields: Fields) -> bool:
+    """Whether an override of the routed experts' activation leaves the shared experts' open."""
+    return fields.foreign and fields.has(*names.LIMIT, *names.SHARED_LIMIT)
+
+
 def is_gated(fields: Fields) -> bool:
     if fields.listed:
         return fields.family.gated
@@ -66,12 +71,26 @@ def _spell(fields: Fields, keyword: str, limits: tuple[str, ...]) -> str:
     return _with_parameters(fields, keyword, name, limits)
 
 
+def _refuse_clamp(fields: Fields, keyword: str, given: dict[str, float]) -> None:
+    """Models clamp before the SiLU, after it or as gpt-oss does, all under the same fields."""
+    limit = f"limit={given.get('limit', math.inf):g}"
+    choices = f'"swiglu({limit})" for before the SiLU, or "swiglu_step({limit})" for after it'
+    if "alpha" in given:
+        choices = f'"swiglu_clamped(alpha={given["alpha"]:g}, {limit})" if it does as gpt-oss'
+    raise ValueError(
+        f"the config of {fields.model_type} does not say where its SwiGLU clamps, and the family "
+        f"is not listed: pass {keyword}={choices}"
+    )
+
+
 def _with_parameters(fields: Fields, keyword: str, name: str, limits: tuple[str, ...]) -> str:
     sources = {"limit": limits, "alpha": ("swiglu_alpha",)}
     sources |= {"beta": names.SITU[:1], "linear_beta": names.SITU[1:]}
     # Configs write 0 for "none".
     given = {key: value for key in sources if (value := fields.number(keyword, *sources[key]))}
     if name == "swiglu" and given.keys() & {"limit", "alpha"}:
+        if fields.foreign:
+            _refuse_clamp(fields, keyword, given)
         name = "swiglu_clamped" if "alpha" in given else fields.family.clamp
     if name.startswith("swiglu") and fields.has(*limits):
         given.setdefault("limit", math.inf)

@@ -17,6 +17,7 @@ class Family:
     shared_limits: tuple[str, ...] | None = None  # their fields, if not the routed experts'
     # It ranks groups by their two best scores, as MoELayer does under a selection bias.
     zero_bias: bool = False
+    softmax_of_picks: bool = False  # Its softmax follows the top-k, so the weights sum to 1.
     ignored: tuple[str, ...] = ()  # fields that look like the block's, and are not
     interleaved: bool = False  # the checkpoint's rows alternate gate, up
     selection_bias_names: tuple[str, ...] = ()  # in the checkpoint, beside the usual ones
@@ -36,7 +37,10 @@ def _like_deepseek(defaults: Mapping[str, Any], **changes: Any) -> Family:
 _FAMILIES = {
     "qwen2_moe qwen3_moe": Family(defaults={"norm_topk_prob": False}, dense_width=True),
     "qwen3_next qwen3_5_moe_text qwen3_vl_moe_text": Family(dense_width=True),
-    "mixtral granitemoe": Family(),
+    "mixtral minimax granitemoe granitemoeshared granitemoehybrid granitemoe_swa": Family(),
+    "cohere2_moe": Family(
+        defaults={"shared_expert_combination_strategy": "average"}, softmax_of_picks=True
+    ),
     "flint": Family({"shared_gate": False, **_FP32_ROUTER}, {"scoring_func": "sigmoid"}),
     "lara_mini": Family({"shared_gate": False, **_FP32_ROUTER}),
     "olmoe flex_olmo jamba": Family(defaults={"norm_topk_prob": False}),
@@ -64,6 +68,9 @@ _FAMILIES = {
     "step3p5 step3p7": _like_deepseek(
         {"first_k_dense_replace": 3}, fixed={}, clamp="swiglu_step", shared_limits=()
     ),
+    "bailing_hybrid": _like_deepseek(
+        {"routed_scaling_factor": 2.5}, clamp="swiglu_step", shared_limits=()
+    ),
     "minimax_m2": Family(defaults=_SIGMOID),
     "minimax_m3 minimax_m3_vl minimax_m3_vl_text": Family(
         defaults=_SIGMOID | _GPT_OSS_CLAMP | {"routed_scaling_factor": 2.0}
@@ -83,6 +90,7 @@ _FAMILIES = {
     "inkling2_loop_text openai_privacy_filter kolibri1 kolibri1_1 doge": Family(
         unsupported="a router of its own design"
     ),
+    "axk1": Family(unsupported="a norm on the block's output"),
     "jetmoe": Family(unsupported="a bias on the block's output"),
     "gemma4 gemma4_text diffusion_gemma_text": Family(
         unsupported="a router with its own input, a norm and a scale for each expert"

@@ -29,6 +29,8 @@ class Fields:
             raise ValueError(f"the config has model_type={shown}: make it a name")
         family = find_family(self.model_type, self.values.get("architectures"))
         self.listed, self.family = family is not None, family or Family()
+        # A config with no model_type describes no model's code, so the usual values hold for it.
+        self.foreign = not self.listed and "model_type" in self.values
         self.schedule = LayerSchedule({**self.family.defaults, **self.values})
         self.layer = layer
         if layer is not None:

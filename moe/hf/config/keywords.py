@@ -1,6 +1,7 @@
 """A Hugging Face config as `MoELayer`'s keyword arguments.
 
 Configs are read by field, so an architecture that nobody listed works if its fields are ordinary.
+Where listed families give the same fields different meanings, such a config is refused.
 """
 
 import reprlib
@@ -8,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from moe.hf.config import names, schedule
+from moe.hf.config.activation import needs_own_shared_activation
 from moe.hf.config.fields import Fields
 from moe.hf.config.readers import (
     ALL,
@@ -45,8 +47,8 @@ def read_config(source: Any, layer: int | None = None, **overrides: Any) -> dict
         )
     unread = names.find_unread(fields.everything(), {*schedule.FIELDS, *fields.family.ignored})
     keywords = {k: v for k, v in overrides.items() if k in ALL or k not in unread}
-    if "activation" in overrides:  # It then holds for the shared experts too.
-        keywords.setdefault("shared_activation", None)
+    if "activation" in overrides and not needs_own_shared_activation(fields):
+        keywords.setdefault("shared_activation", None)  # It then holds for the shared experts too.
     names.check_waived(unread, overrides)
     found = _read(ALL, fields, keywords)
     return {k: v for k, v in found.items() if v or k not in RARE or k in overrides}

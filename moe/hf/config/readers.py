@@ -59,7 +59,7 @@ def _scoring(fields: Fields, found: Found) -> str:
     if fields.has("moe_router_use_sigmoid") and not any(map(fields.gives, names.SCORING)):
         return "sigmoid" if fields.flag("scoring", "moe_router_use_sigmoid") else "softmax"
     # DeepSeek's fields are used with both functions, and some configs leave out which.
-    hints = "n_group", "topk_method", *names.SCALING
+    hints = "n_group", "topk_method", *names.SCALING, *names.SELECTION_BIAS
     if not fields.has(*names.SCORING) and fields.has(*hints):
         raise ValueError(
             f"the config of {fields.model_type} has {next(filter(fields.has, hints))}, but does "
@@ -82,9 +82,28 @@ def _selection_bias(fields: Fields, found: Found) -> bool:
             f"the config has topk_method={reprlib.repr(method)}, which is not understood: pass "
             "selection_bias= to say whether a bias guides the choice"
         )
-    if fields.family.zero_bias and found["top_groups"] < found["num_groups"]:
-        return True
+    if found["top_groups"] < found["num_groups"]:
+        if fields.family.zero_bias:
+            return True
+        if fields.foreign and not fields.has("topk_method", *names.SELECTION_BIAS):
+            raise ValueError(
+                f"the config of {fields.model_type} does not say how groups of experts are ranked: "
+                "pass selection_bias=True for the sum of their two best scores, as in DeepSeek-V3, "
+                "or False for their best score"
+            )
     return fields.flag("selection_bias", *names.SELECTION_BIAS, default=method == "noaux_tc")
+
+
+def _renormalize(fields: Fields, found: Found) -> bool:
+    if fields.family.softmax_of_picks and found["scoring"] == "softmax":
+        return True
+    if fields.foreign and not fields.has(*names.RENORMALIZE):
+        raise ValueError(
+            f"the config of {fields.model_type} has no norm_topk_prob, and the family is not "
+            "listed: pass renormalize=True if a token's top-k weights are divided by their sum, "
+            "and False if not"
+        )
+    return fields.flag("renormalize", *names.RENORMALIZE, default=True)
 
 
 def _num_groups(fields: Fields, found: Found) -> int:
@@ -168,12 +187,12 @@ SIZES: dict[str, Reader] = {
 _RULES: dict[str, Reader] = {
     "num_groups": _num_groups,
     "top_groups": _top_groups,
-    "selection_bias": _selection_bias,
     "scoring": _scoring,
+    "selection_bias": _selection_bias,
     "shared_intermediate_size": _shared_size,
     "shared_gate": _shared_gate,
     "router_dtype": _router_dtype,
-    **_plain("renormalize", Fields.flag, default=True),
+    "renormalize": _renormalize,
     **_plain("routed_scaling_factor", Fields.number, default=1.0),
     **_plain("router_jitter", Fields.number),
     **_plain("weight_on_input", Fields.flag),

@@ -17,6 +17,7 @@ ORDINARY = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
     "num_hidden_layers": 8,
+    "norm_topk_prob": True,
 }
 KIMI = {
     "model_type": "kimi_k2",
@@ -136,8 +137,20 @@ def test_every_kind_of_source_gives_the_same_layer(tmp_path):
         ({"swiglu_limit": [7, 0]}, {"activation": "swiglu"}),
         ({"activation_situ_beta": 4}, {"activation": "swiglu"}),
         ({"model_type": "qwen3_moe", "hidden_act": "relu2"}, {"activation": "swiglu"}),
-        ({"swiglu_limit": 7, "n_shared_experts": 1}, {"shared_activation": "swiglu"}),
-        ({"model_type": "llama4", "scoring_func": "softmax"}, {"scoring": "softmax"}),
+        (
+            {"model_type": None, "swiglu_limit": 7, "n_shared_experts": 1},
+            {"shared_activation": "swiglu"},
+        ),
+        ({"swiglu_limit": 7}, {"activation": "swiglu_step"}),
+        ({"expert_swiglu_limit_list": [4] * 8}, {"activation": "swiglu(limit=4)"}),
+        ({"swiglu_alpha": 1.5}, {"activation": "swiglu_clamped(alpha=1.5)"}),
+        ({"norm_topk_prob": None}, {"renormalize": False}),
+        ({"use_expert_bias": True}, {"scoring": "sigmoid"}),
+        ({"scoring_func": "softmax", "n_group": 2, "topk_group": 1}, {"selection_bias": True}),
+        (
+            {"model_type": "llama4", "norm_topk_prob": None, "scoring_func": "softmax"},
+            {"scoring": "softmax"},
+        ),
         ({"topk_method": "sinkhorn", "scoring_func": "softmax"}, {"selection_bias": False}),
         ({"share_expert_dim": 8, "n_shared_experts": 3}, {"shared_intermediate_size": 8}),
         ({"norm_topk_prob": "no"}, {"renormalize": False}),
@@ -147,6 +160,20 @@ def test_a_missing_or_ambiguous_field_names_the_override_that_fixes_it(changes, 
     with pytest.raises(ValueError, match=f"{next(iter(override))}="):
         read_config(ORDINARY | changes)
     assert read_config(ORDINARY | changes, **override).items() >= override.items()
+
+
+@pytest.mark.parametrize("limits", [{}, {"share_expert_swiglu_limit_list": [7] * 8}])
+def test_an_unlisted_familys_clamp_is_stated_for_the_shared_experts_too(limits):
+    config = ORDINARY | {"swiglu_limit": 4, "n_shared_experts": 1} | limits
+    with pytest.raises(ValueError, match="shared_activation="):
+        read_config(config, activation="swiglu_step(limit=4)")
+    stated = {"activation": "swiglu_step(limit=4)", "shared_activation": "swiglu_step"}
+    assert read_config(config, **stated).items() >= stated.items()
+
+
+def test_a_config_of_no_model_takes_the_usual_values():
+    found = read_config(ORDINARY | {"model_type": None, "norm_topk_prob": None, "swiglu_limit": 4})
+    assert found["renormalize"] and found["activation"] == "swiglu(limit=4.0)"
 
 
 def test_lists_are_read_at_the_layer():
