@@ -5,23 +5,6 @@ import pytest
 import torch
 
 
-def _stand_in_for_an_h100(monkeypatch):
-    """SGLang picks a quantisation method by the GPU, and by what its compiled kernels take."""
-    from sglang.srt.layers.quantization import QUANTIZATION_METHODS, mxfp4
-
-    monkeypatch.setitem(QUANTIZATION_METHODS, "mxfp4", mxfp4.Mxfp4Config)
-    for name, answer in {
-        "awq.awq.verify_marlin_supported": None,
-        "moe_wna16.get_device_capability": (9, 0),
-        "modelopt_quant.is_cuda": True,
-        "modelopt_quant._worker_device_capability": (9, 0),
-        "compressed_tensors.compressed_tensors.CompressedTensorsConfig._check_scheme_supported": 0,
-    }.items():
-        target = f"sglang.srt.layers.quantization.{name}"
-        monkeypatch.setattr(target, lambda *_, answer=answer, **__: answer)
-    monkeypatch.setattr("sglang.srt.layers.moe.token_dispatcher.standard.get_device", lambda: "cpu")
-
-
 @pytest.fixture
 def start(monkeypatch, device):
     """A function that sets up what SGLang's scheduler does before it builds a model."""
@@ -32,6 +15,7 @@ def start(monkeypatch, device):
     from sglang.srt.server_args import ServerArgs
 
     from moe.integrations.sglang.plugin import register
+    from tests.integrations.sglang.layers import pretend_gpu
 
     register()
     HookRegistry.apply_hooks()
@@ -56,7 +40,9 @@ def start(monkeypatch, device):
         return arguments
 
     if device == "cpu":
-        _stand_in_for_an_h100(monkeypatch)
+        pretend_gpu(monkeypatch, (9, 0))
+        dispatcher = "sglang.srt.layers.moe.token_dispatcher.standard"
+        monkeypatch.setattr(f"{dispatcher}.get_device", lambda: device)
     with torch.device(device):
         yield start
     runtime_context.reset_context()

@@ -109,6 +109,23 @@ KINDS = {
 }
 
 
+def pretend_gpu(monkeypatch, capability):
+    """SGLang picks a quantisation method by the GPU, and by what its compiled kernels take."""
+    from sglang.srt.layers.quantization import QUANTIZATION_METHODS, mxfp4
+
+    monkeypatch.setitem(QUANTIZATION_METHODS, "mxfp4", mxfp4.Mxfp4Config)
+    compressed = "compressed_tensors.compressed_tensors.CompressedTensorsConfig"
+    for name, answer in {
+        "awq.awq.verify_marlin_supported": None,
+        "moe_wna16.get_device_capability": capability,
+        "modelopt_quant.is_cuda": True,
+        "modelopt_quant._worker_device_capability": capability,
+        f"{compressed}._check_scheme_supported": capability >= (10, 0),  # It is asked about W4A4.
+    }.items():
+        target = f"sglang.srt.layers.quantization.{name}"
+        monkeypatch.setattr(target, lambda *_, answer=answer, **__: answer)
+
+
 def quantization(kind):
     """SGLang's config for it, as its loader makes one from `quantization_config`."""
     from sglang.srt.layers.quantization import get_quantization_config

@@ -8,6 +8,7 @@ from tests.integrations.sglang.layers import (
     KINDS,
     Checkpoint,
     format_of,
+    pretend_gpu,
     routed,
     run,
     served,
@@ -161,3 +162,16 @@ def test_kernels_compile_once_and_before_they_run(top_k, start, monkeypatch, pla
     for tokens in (0, 3):
         assert run(layer, *routed(layer, tokens)).shape == (tokens, 128)
     assert compiled == [2]
+
+
+@pytest.mark.parametrize("kind", ["modelopt_nvfp4", "nvfp4"])
+def test_nvfp4_keeps_its_layout_on_blackwell(kind, start, monkeypatch, plain):
+    """There SGLang's own methods load up before gate."""
+    from sglang.srt.runtime_context import override_platform
+
+    pretend_gpu(monkeypatch, (10, 0))
+    start()
+    checkpoint = Checkpoint.random(kind, inner=96)
+    with override_platform(is_blackwell=True, is_sm100=True):
+        layer = checkpoint.build()
+    assert checkpoint.error(layer) < tolerance(layer)

@@ -1,8 +1,12 @@
 """`target=sglang` on checkpoints: what SGLang fuses, and what it keeps off its Triton kernel."""
 
 import json
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
 
 import pytest
+import torch
 
 from tests.hf.stored import compressed
 from tests.tuner.targets.common import make_target
@@ -74,3 +78,31 @@ def test_our_back_ends_are_compared_with_the_fused_shared_expert(tmp_path):
 def test_the_command_keeps_the_shared_expert_apart_if_the_file_does(tmp_path):
     command = target_for(tmp_path, "server.fused_shared_expert=false").closing_lines()[-1]
     assert command.endswith("--moe-runner-backend triton --disable-shared-experts-fusion")
+
+
+@pytest.mark.sglang
+@pytest.mark.xdist_group("sglang")
+def test_what_is_compiled_ahead_is_what_a_server_launches(monkeypatch):
+    """A file with no `_down` beside it turns TMA on for both GEMMs."""
+    target = make_target("target=sglang hw=h20 model=gpt_oss_20b")
+    call, launches = target.job.workload("meta").batch(8).calls[0], []
+    experts, tile = target.wrap(call), replace(target.rule(8), options=(("USE_TMA", True),))
+    calls = import_module(f"{experts.sglang.package.__name__}.fused_moe")
+
+    def launch(*arguments, **options):
+        names = ("a_use_tma", "b_use_tma", "c_sorted", "swiglu_alpha", "swiglu_limit")
+        launches.append({name: options[name] for name in names if options.get(name)})
+
+    for module in (calls, experts.sglang.kernels):
+        monkeypatch.setattr(module, "invoke_fused_moe_kernel", launch)
+    monkeypatch.setattr(calls, "_moe_support_tma", lambda: True)
+    monkeypatch.setattr(calls, "moe_align_block_size", lambda ids, *_: (ids.flatten(),) * 3)
+    monkeypatch.setattr(calls, "moe_combine_topk", lambda *_, **__: None)
+    cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    operator = torch.ops.sglang.inplace_fused_experts.default  # It is registered for CUDA only.
+    monkeypatch.setattr(calls, "inplace_fused_experts", partial(operator.redispatch, cuda))
+    with torch.compiler.set_stance("force_eager"):
+        experts(*target.inputs(call), tile)
+    experts.compile(*target.inputs(call), tile, target.job.gpu)
+    assert launches[:2] == launches[2:]
+    assert (launches[0]["swiglu_limit"], launches[1]["a_use_tma"]) == (7.0, True)
