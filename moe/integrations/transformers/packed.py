@@ -20,6 +20,7 @@ from moe.integrations.transformers.weights import (
     FORMAT,
     is_hooked,
     is_packed,
+    mark_buffers,
     plain_weight,
     runs_on_moe,
     weight_names,
@@ -58,6 +59,7 @@ def pack(module: ExpertsModule, weights: dict[str, QuantizedWeight]) -> None:
         for field, tensor in tensors.items():
             module.register_buffer(f"{name}_{field}", tensor)
         setattr(module, FORMAT, weight.format)
+    mark_buffers(module)
     wrap(type(module), "_apply", _apply, "a cast of the model spoils its packed experts")
     if not vars(module).get("_moe_is_guarded"):
         module._moe_is_guarded = True
@@ -151,7 +153,9 @@ def _apply(
         return change(tensor)
 
     setattr(module, _DTYPE, change(torch.empty(0, dtype=plain_dtype(module), device="cpu")).dtype)
-    return method(module, keeping_dtypes, *args, **kw)
+    result = method(module, keeping_dtypes, *args, **kw)
+    mark_buffers(module)
+    return result
 
 
 def _names(module: ExpertsModule) -> Iterator[str]:

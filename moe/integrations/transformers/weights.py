@@ -1,6 +1,7 @@
 """An experts module's tensors, viewed as `fused_experts` takes them."""
 
 import math
+import uuid
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from moe.integrations.transformers.activation import ExpertsModule
 
 FORMAT = "_moe_format"  # the attribute that `quantize_experts` sets
 FIELDS = "scales", "zeros", "input_scale", "global_scales"  # the buffers beside a packed weight
+_MARK = "_moe_packing"
 
 
 def is_hooked(module: object) -> bool:
@@ -32,12 +34,31 @@ def weight_names(module: ExpertsModule) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
+def mark_buffers(module: ExpertsModule) -> None:
+    """Mark them as one set, since `functional_call` may replace some and leave others."""
+    mark = uuid.uuid4().hex
+    for name in weight_names(module):
+        for field in FIELDS:
+            if (buffer := module._buffers.get(f"{name}_{field}")) is not None:
+                setattr(buffer, _MARK, mark)
+
+
 def plain_weight(module: ExpertsModule, name: str) -> Weight:
     """A weight that transformers has not quantised, though `quantize_experts` may have."""
     values = getattr(module, name)
     if (format := module.__dict__.get(FORMAT)) is None:
         return values.mT if module.is_transposed else values
-    tensors = {field: module._buffers.get(f"{name}_{field}") for field in FIELDS}
+    # `functional_call` sets a tensor that the module lacks as a plain attribute.
+    keys, buffers = {field: f"{name}_{field}" for field in FIELDS}, module._buffers
+    tensors = {field: buffers.get(key, module.__dict__.get(key)) for field, key in keys.items()}
+    if not torch.compiler.is_compiling():
+        mark = getattr(tensors["scales"], _MARK, None)
+        for field, tensor in tensors.items():
+            if getattr(tensor, _MARK, mark) != mark:
+                raise ValueError(
+                    f"{keys[field]} does not belong to the scales that the experts were given: "
+                    "use a model that quantize_experts() has packed with the same options"
+                )
     return QuantizedWeight(values[:, 0] if values.dim() == 4 else values, format=format, **tensors)
 
 

@@ -73,6 +73,24 @@ def test_another_packing_is_refused_and_changes_nothing(load, saved, held, tmp_p
     assert same(target, before)
 
 
+def test_functional_call_takes_zero_points_and_leaves_none_behind():
+    symmetric, shifted = make("int4"), copy.deepcopy(make("zeros")).bfloat16()
+    expected = shifted(TOKENS).logits
+    for target in (symmetric, make("zeros")):
+        actual = torch.func.functional_call(target, shifted.state_dict(), TOKENS).logits
+        assert torch.equal(actual, expected)
+    with pytest.raises(ValueError, match="zeros does not belong"):
+        torch.func.functional_call(shifted, symmetric.state_dict(), TOKENS)
+    assert torch.equal(shifted(TOKENS).logits, expected)
+
+
+def test_offloaded_experts_keep_their_zero_points():
+    expected = (model := make("zeros"))(TOKENS).logits
+    for buffers in (False, True):
+        offloaded = accelerate.cpu_offload(copy.deepcopy(model), "cpu", offload_buffers=buffers)
+        assert all(torch.equal(offloaded(TOKENS).logits, expected) for _ in range(2))
+
+
 @pytest.mark.parametrize("load", [by_state_dict, by_dcp])
 def test_values_of_a_plain_weights_shape_load_as_earlier_releases_saved_them(load, tmp_path):
     saved, target = make("int8"), make("int8")
