@@ -94,7 +94,7 @@ class NamedLayer:
         if not values.keys() <= names.keys():
             # PEFT ignores tensors that it does not know, but raises for those that it misses.
             return {join(self.name, own): v for own, v in values.items()}, [self.name or "router"]
-        tensors = {}
+        tensors: Tensors = {}
         for own, value in values.items():
             parts = self._as_stored(own, value).chunk(len(names[own]))
             tensors |= {join(self.name, n): part for n, part in zip(names[own], parts, strict=True)}

@@ -79,7 +79,8 @@ class AdapterConfig:
         release = parse_release(version)
         if ".dev" not in version or not (0, 18, 1) < release <= (0, 19, 1):
             return [release]
-        return [(0, 18, 1), (0, 19, 0), release][release == (0, 19, 1) :]
+        # A development version may have the layout of the release before it.
+        return [(0, 19, 0) if release == (0, 19, 1) else (0, 18, 1), max(release, (0, 19, 0))]
 
 
 def make_config(
@@ -126,6 +127,8 @@ def _check_fields(fields: Mapping[str, Any]) -> None:
                 f"{NAME} has {field}={fields.get(field)!r}, which is not plain LoRA: merge it with "
                 "PEFT, and load the merged model"
             )
+    if fields.get("use_rslora") not in (None, True, False):
+        raise ValueError(f"{NAME} has use_rslora={fields['use_rslora']!r}: write true or false")
     for field, value in fields.items():
         # Each release of PEFT adds fields for new variants, and writes them switched off.
         is_off = value is None or value is False or value in ([], {})

@@ -158,6 +158,7 @@ def test_a_models_adapters_keep_their_ranks_and_scales(tmp_path):
         ({"init_lora_weights": "pissa"}, None, {}, "init_lora_weights='pissa'"),
         ({"lora_alpha": "6"}, None, {}, "lora_alpha='6'"),
         ({"rank_pattern": {"(": 1}}, None, {}, "regular expressions"),
+        ({"use_rslora": "false"}, None, {}, "true or false"),
         ({"use_dora": True}, None, {}, "use_dora=True"),
         ({"expert_order": "reversed"}, None, {}, "expert_order='reversed'"),
         ({"lora_B_layout": "tiled"}, None, {}, "lora_B_layout='tiled'"),

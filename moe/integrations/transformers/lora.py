@@ -22,6 +22,7 @@ from moe.integrations.transformers.activation import ExpertsModule, fused_activa
 from moe.integrations.transformers.patches import warn_of_change, wrap
 from moe.integrations.transformers.weights import (
     fp8_weight,
+    is_fp8,
     is_hooked,
     is_packed,
     plain_weight,
@@ -130,10 +131,7 @@ def _is_experts_weight(module: Any, name: str) -> bool:
 
 
 def _is_quantized(module: Any, name: str) -> bool:
-    if not _is_experts_weight(module, name):
-        return False
-    is_fp8 = hasattr(module, f"{name}_scale_inv") and getattr(module, name).element_size() == 1
-    return is_fp8 or is_packed(module)
+    return _is_experts_weight(module, name) and (is_packed(module) or is_fp8(module))
 
 
 def _adapters_to_lend(wrapper: Any) -> list[str]:

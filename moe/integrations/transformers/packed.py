@@ -50,7 +50,9 @@ def pack(module: ExpertsModule, weights: dict[str, QuantizedWeight]) -> None:
             "this transformers keeps a config's experts_implementation where moe cannot set it: "
             "upgrade moe-triton"
         )
-    vars(module).update({_DTYPE: module.down_proj.dtype, _CONFIG: module.config, "config": config})
+    setattr(module, _DTYPE, module.down_proj.dtype)
+    setattr(module, _CONFIG, module.config)
+    module.config = config
     for name, weight in weights.items():
         tensors = weight.tensors()
         values, plain = tensors.pop("values"), getattr(module, name).shape
@@ -82,7 +84,7 @@ def unpack(module: ExpertsModule) -> None:
         for field in weights[name].tensors().keys() - {"values"}:
             delattr(module, f"{name}_{field}")
     delattr(module, FORMAT)
-    module.config = vars(module).pop(_CONFIG, module.config)
+    module.config = module.__dict__.pop(_CONFIG, module.config)
 
 
 def plain_dtype(module: ExpertsModule) -> torch.dtype:

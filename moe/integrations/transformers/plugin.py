@@ -10,9 +10,16 @@ from torch import nn
 from moe.hf.source import require
 from moe.integrations.transformers import NAME, lora, packed
 from moe.integrations.transformers.patches import warn_of_change, wrap
-from moe.integrations.transformers.weights import is_hooked
+from moe.integrations.transformers.weights import (
+    fp8_weight,
+    is_fp8,
+    is_hooked,
+    runs_on_moe,
+    weight_names,
+)
 
 _UNWARNED = f'a model that ignores experts_implementation="{NAME}" may not warn of it'
+_UNCHECKED = "quantised checkpoints are not checked as they load"
 
 
 def register_transformers() -> None:
@@ -34,8 +41,8 @@ def register_transformers() -> None:
     model = transformers.PreTrainedModel
     wrap(model, "post_init", _post_init, _UNWARNED)
     wrap(model, "set_experts_implementation", _set_implementation, _UNWARNED)
-    if quantizer := _find("quantizers:HfQuantizer", _UNWARNED):
-        wrap(quantizer, "postprocess_model", _postprocess, _UNWARNED)
+    if quantizer := _find("quantizers:HfQuantizer", _UNCHECKED):
+        wrap(quantizer, "postprocess_model", _postprocess, _UNCHECKED)
     packed.guard_models(model)
     lora.install()
 
@@ -57,6 +64,11 @@ def _post_init(method: Callable[..., Any], model: Any, *args: Any, **keywords: A
 def _postprocess(method: Callable[..., Any], quantizer: Any, model: Any, **keywords: Any) -> Any:
     result = method(quantizer, model, **keywords)
     _check_model(model)
+    for path, module in model.named_modules():
+        is_ours = is_hooked(module) and runs_on_moe(module.config) and is_fp8(module)
+        if is_ours and not hasattr(module.down_proj, "to_local"):
+            for name in weight_names(module):
+                fp8_weight(module, name).check_scales(f"{path}.{name}")
     return result
 
 

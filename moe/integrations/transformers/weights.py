@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe.formats.scale_checks import shared_input_scale
 from moe.formats.weight import QuantizedWeight, Weight, repeat_scales
 from moe.hf.checkpoint.decoders import float_scales
 from moe.integrations.transformers import NAME
@@ -24,6 +25,11 @@ def is_hooked(module: object) -> bool:
 
 def is_packed(module: object) -> bool:
     return FORMAT in vars(module)
+
+
+def is_fp8(module: ExpertsModule) -> bool:
+    """Whether transformers holds the experts quantised, in `FP8Experts`."""
+    return hasattr(module, "down_proj_scale_inv") and module.down_proj.element_size() == 1
 
 
 def runs_on_moe(config: Any) -> bool:
@@ -88,7 +94,7 @@ def fp8_weight(module: ExpertsModule, name: str) -> QuantizedWeight:
         return QuantizedWeight(values, scales, "fp8")
     input_scale = None
     if module.activation_scheme == "static":
-        input_scale = getattr(module, f"{name}_activation_scale").detach().float().amax().view(1)
+        input_scale = shared_input_scale(getattr(module, f"{name}_activation_scale").detach())
     return QuantizedWeight(values, scales, "fp8_tensor", input_scale=input_scale)
 
 

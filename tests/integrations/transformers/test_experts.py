@@ -202,6 +202,21 @@ def test_scales_that_are_bytes_are_exponents(block, device):
     assert error < (0.008 if block == (1, 32) else 0.06)
 
 
+def test_an_uncalibrated_expert_spoils_no_token_and_a_bad_scale_is_refused():
+    from moe.integrations.transformers.plugin import _postprocess
+    from moe.integrations.transformers.weights import fp8_weight
+
+    experts, _ = fp8_experts("cpu", {}, weight_block_size=None, activation_scheme="static")
+    experts.down_proj_activation_scale.data[3] = torch.nan
+    assert 0.02 <= fp8_weight(experts, "down_proj").input_scale.item() <= 0.04
+    model = torch.nn.ModuleDict({"experts": experts})
+    model.config = experts.config
+    _postprocess(lambda *_: None, None, model)
+    experts.down_proj_scale_inv.data[5] = torch.nan
+    with pytest.raises(ValueError, match=r"experts\.down_proj"):
+        _postprocess(lambda *_: None, None, model)
+
+
 def test_fp8_experts_compile_to_one_graph(device):
     experts, _ = fp8_experts(device, {"swiglu_limit": 1.0})
     inputs = torch.randn(1, 256, device=device).bfloat16(), *routing(1, device)

@@ -64,7 +64,7 @@ def test_a_new_layout_of_peft_is_left_to_peft(wrapper_class, monkeypatch):
     model.set_experts_implementation("moe")
     assert relative_error(adapted_output(model, inputs), expected) < 0.02
     moe.quantize_experts(model, "int8")
-    with pytest.raises(RuntimeError):
+    with pytest.raises((RuntimeError, ValueError)):
         adapted_output(copy.deepcopy(model), inputs)
     with pytest.raises(RuntimeError):
         model.merge_and_unload(safe_merge=True)
