@@ -9,7 +9,8 @@ if find_spec("numpy") is None:  # It is no dependency of ours, and torch warns o
 
 from torch.nn import Module
 
-from moe.distributed.optimizers import OptimizerState, clip_grad_norm_
+from moe.distributed.gradients import clip_grad_norm_
+from moe.distributed.optimizers import OptimizerState
 from moe.distributed.wrappers import prepare_for_ddp
 from moe.formats.weight import QuantizedWeight, quantize
 from moe.functional import fused_experts, warmup_experts

@@ -9,6 +9,7 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -168,6 +169,7 @@ def has_saved_tensor_hooks() -> bool:
 SET_MODEL_BROADCAST = "torch.distributed.checkpoint.state_dict:_broadcast_state_dict"
 GATHER_STATE_DICT = "torch.distributed.checkpoint.state_dict:_gather_state_dict"
 TOTAL_NORM = "torch.nn.utils.clip_grad:_get_total_norm"
+CLIP_WITH_NORM = "torch.nn.utils.clip_grad:_clip_grads_with_norm_"
 UNSCALE_GRADIENTS = "torch.amp:GradScaler._unscale_grads_"
 
 
@@ -189,7 +191,7 @@ def intercept(path: str, wrapper: Callable[..., Any], feature: str) -> None:
     owner, _, name = attribute.rpartition(".")
     setattr(find(f"{module}:{owner}"), name, intercepted)
     for importer in list(sys.modules.values()):  # These have already imported it by its name.
-        if getattr(importer, "__dict__", {}).get(name) is function:
+        if type(importer) is ModuleType and vars(importer).get(name) is function:
             setattr(importer, name, intercepted)
 
 

@@ -17,7 +17,7 @@ _Optional = TypeVar("_Optional", Tensor, Tensor | None)
 
 
 class Group(NamedTuple):
-    """A process group, by name so that modules can be copied. The default is this rank alone."""
+    """A process group, held by name so that modules can be copied. By default, this rank alone."""
 
     name: str = ""
     rank: int = 0
@@ -47,13 +47,13 @@ class Group(NamedTuple):
         return set(torch.distributed.get_process_group_ranks(group))
 
     def share(self, tensor: _Optional) -> _Optional:
-        """For a tensor that all ranks hold and each uses in part: its gradient is their sum."""
+        """Sum over the ranks the gradient of a tensor that all hold and each uses in part."""
         if self.size == 1 or not _trains(tensor):
             return tensor
         return _Share.apply(tensor, self.name)
 
     def once(self, bias: Tensor | None) -> Tensor | None:
-        """For a bias that all ranks hold: each gets its gradient, but only the first adds it."""
+        """Let only the first rank add a bias that all hold. Each still gets its gradient."""
         if bias is None or self.size == 1:
             return bias
         if _trains(bias):
@@ -63,7 +63,8 @@ class Group(NamedTuple):
     def sum(self, tensor: Tensor, in_order: bool = False) -> Tensor:
         """The ranks' sum. They all go on to the same loss, so its gradient is not summed.
 
-        An all-reduce orders an element's terms by its place in the tensor, unlike `in_order`.
+        `in_order` adds the terms in the order of the ranks. An all-reduce's order depends on the
+        element's place in the tensor.
         """
         if self.size == 1:
             return tensor
@@ -77,14 +78,16 @@ class Group(NamedTuple):
         return self.sum(tensor if self.rank == 0 else torch.zeros_like(tensor))
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Overwrite it with the first rank's. As bytes, since back ends lack the 8-bit floats."""
+        """Overwrite `tensor` with the first rank's. It travels as bytes, since gloo lacks fp8."""
         if self.size > 1:
             sent = torch_compat.broadcast(tensor.reshape(-1).view(torch.uint8), 0, self.name)
             tensor.copy_(torch_compat.wait_tensor(sent).view(tensor.dtype).view_as(tensor))
 
     def join(self, tensor: Tensor, dim: int, parts: int) -> Tensor:
         """The whole, from each rank's slice of its `parts` along `dim`. It has no gradient."""
-        slices = _gather(tensor, self.name, self.size).unflatten(dim + 1, (parts, -1))
+        sent = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor  # gloo lacks fp8.
+        slices = _gather(sent, self.name, self.size).view(tensor.dtype)
+        slices = slices.unflatten(dim + 1, (parts, -1))
         return slices.movedim(0, dim + 1).flatten(dim, dim + 2)
 
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:

@@ -1,51 +1,32 @@
-"""The two parts of a training loop that must know which parameters are split over ranks."""
+"""Optimisers of split layers: their state dicts say which part of each moment a rank holds."""
 
-import math
-from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from moe.distributed.groups import Group, Split
-from moe.distributed.shards import Cuts, Shard, unwrap
-from moe.distributed.split_module import SplitModule
+from moe.distributed.layouts import Layout, split_parameters
+from moe.distributed.shards import Shard, map_tensors, own_part, unplaced, unwrap
 
-_WHOLE = Split(Group(), Group(), "all_reduce"), ()
-
-
-@torch.no_grad()
-def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
-    """Clip the gradients' 2-norm, and return it, for a `model` that holds split `MoELayer`s.
-
-    torch's function would see this rank's experts only. Ranks would then clip by different factors,
-    and their copies of the other parameters would drift apart.
-    """
-    layouts, alike = _layouts(model), defaultdict(list)
-    for parameter in model.parameters():
-        if (grad := parameter.grad) is not None:
-            split, cuts = layouts.get(parameter, _WHOLE)
-            copies = split.size // math.prod(cut.ranks for cut in cuts)
-            alike[split, copies, getattr(grad, "device_mesh", None)].append(parameter)
-    total = torch.zeros(())
-    for (split, copies, mesh), parameters in alike.items():
-        grads: list[Any] = [parameter.grad for parameter in parameters]
-        norm: Any = nn.utils.get_total_norm(grads)
-        norm = norm if mesh is None else norm.full_tensor()  # FSDP has split them further.
-        total = total + split.tp.sum(split.ep.sum(norm.float().square() / copies))
-    total = total.sqrt()
-    for parameters in alike.values():
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
-    return total
+# torch's optimisers that compute on a whole tensor, or on all of them, and not element by element.
+_NOT_ELEMENTWISE = tuple(
+    getattr(torch.optim, name)
+    for name in ("Adafactor", "LBFGS", "Muon")
+    if name in dir(torch.optim)
+)
+# For each optimiser that has the hooks: its number of groups, and its split parameters.
+_watched: WeakKeyDictionary[Optimizer, tuple[int, dict[Tensor, Layout]]] = WeakKeyDictionary()
 
 
 class OptimizerState:
-    """Stands for `optimizer` in a checkpoint of a `model` that holds split `MoELayer`s.
+    """Stands for `optimizer` in a distributed checkpoint, with its state under `model`'s names.
 
-    The optimiser's own state dict does not say that ranks hold different experts, so a checkpoint
-    would keep one rank's moments for all.
+    It calls torch's `get_optimizer_state_dict` and `set_optimizer_state_dict`.
     """
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
@@ -54,39 +35,71 @@ class OptimizerState:
     def state_dict(self) -> dict[str, Any]:
         from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
-        def wrap(value: Tensor, parameter: Tensor, cuts: Cuts, name: str) -> Tensor:
-            if value.shape != parameter.shape:
-                raise ValueError(
-                    f"{name} has shape {list(value.shape)}, not its parameter's "
-                    f"{list(parameter.shape)}: save this optimiser's state rank by rank"
-                )
-            return Shard(value, cuts)
-
-        return self._convert(get_optimizer_state_dict(self.model, self.optimizer), wrap)
+        _watch(self.optimizer)
+        return get_optimizer_state_dict(self.model, self.optimizer)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
 
-        local = self._convert(state, lambda value, _, cuts, name: unwrap(value, cuts, name))
-        set_optimizer_state_dict(self.model, self.optimizer, local)
-
-    def _convert(self, state: Any, change: Callable[..., Tensor]) -> dict[str, Any]:
-        """A copy of `state` in which the split parameters' tensors have passed through `change`."""
-        layouts = _layouts(self.model)
-        entries = {name: dict(entry) for name, entry in state["state"].items()}
-        for named, held in zip(state["param_groups"], self.optimizer.param_groups, strict=True):
-            for name, parameter in zip(named["params"], held["params"], strict=True):
-                _, cuts = layouts.get(parameter, _WHOLE)
-                for key, value in entries.get(name, {}).items():
-                    if cuts and isinstance(value, Tensor) and value.dim():
-                        entries[name][key] = change(value, parameter, cuts, f"{name}.{key}")
-        return state | {"state": entries}
+        _watch(self.optimizer)
+        set_optimizer_state_dict(self.model, self.optimizer, state)
 
 
-def _layouts(model: nn.Module) -> dict[Tensor, tuple[Split, Cuts]]:
-    return {
-        parameter: (module.split, module.cuts(name))
-        for module in model.modules()
-        if isinstance(module, SplitModule)
-        for name, parameter in module.named_parameters(recurse=False)
-    }
+def install() -> None:
+    """An optimiser is first seen at a step. `get_state_dict` makes one if there was none yet."""
+    register_optimizer_step_pre_hook(_keep_own_parts)
+
+
+def _watch(optimizer: Optimizer) -> dict[Tensor, Layout]:
+    """The optimiser's split parameters. If it has any, it gets the hooks for its state dicts."""
+    count, held = _watched.get(optimizer, (0, {}))
+    if count != len(groups := optimizer.param_groups):
+        had_hooks, layouts = bool(held), split_parameters()
+        held = {p: layouts[p] for group in groups for p in group["params"] if p in layouts}
+        if held and isinstance(optimizer, _NOT_ELEMENTWISE):
+            raise ValueError(
+                f"{type(optimizer).__name__} would see only this rank's part of a split MoELayer: "
+                "give its split parameters to an element-wise optimiser, such as AdamW"
+            )
+        if held and not had_hooks:
+            optimizer.register_state_dict_post_hook(_mark_parts)
+            optimizer.register_load_state_dict_post_hook(_keep_own_parts)
+        _watched[optimizer] = len(groups), held
+    return held
+
+
+def _mark_parts(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    layouts, state = _watch(optimizer), saved["state"]
+    for numbered, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        for number, parameter in zip(numbered["params"], group["params"], strict=True):
+            if parameter in layouts and number in state:
+                state[number] = _convert(_mark, state[number], parameter, layouts[parameter])
+
+
+def _keep_own_parts(optimizer: Optimizer, *_: Any) -> None:
+    """A loaded state may hold marked parts, or whole tensors."""
+    for parameter, layout in _watch(optimizer).items():
+        if state := optimizer.state.get(parameter):
+            state.update(_convert(_take, state, parameter, layout))
+
+
+def _convert(change: Callable[..., Tensor], state: Any, parameter: Tensor, layout: Layout) -> Any:
+    return map_tensors(partial(change, parameter, layout), state)
+
+
+def _mark(parameter: Tensor, layout: Layout, value: Tensor) -> Tensor:
+    if isinstance(value, Shard) or not value.dim():
+        return value
+    if value.shape == parameter.shape:
+        return Shard(value, *layout)
+    return Shard(value, unplaced(layout.cuts))
+
+
+def _take(parameter: Tensor, layout: Layout, value: Tensor) -> Tensor:
+    name = "the optimiser's state"
+    if isinstance(value, Shard):
+        placed = value.local.shape == parameter.shape
+        return unwrap(value, layout.cuts if placed else unplaced(layout.cuts), name)
+    if value.shape == parameter.shape or not all(cut.parts for cut in layout.cuts):
+        return value
+    return own_part(value, parameter, layout.cuts, name)

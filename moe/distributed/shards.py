@@ -5,18 +5,22 @@ rows, one from each half.
 """
 
 import itertools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from moe.distributed.groups import Group
 from moe.formats.weight import shard as take_slice
-from moe.torch_compat import make_wrapper_subclass
+from moe.torch_compat import GATHER_STATE_DICT, intercept, make_wrapper_subclass
 
 
 class Cut(NamedTuple):
-    """Slice `rank` of `ranks` along `dim`, from each of the `parts` that make it up."""
+    """Slice `rank` of `ranks` along `dim`, from each of the `parts` that make it up.
+
+    With 0 parts, the ranks hold different tensors whose places in a whole one are not known.
+    """
 
     dim: int
     rank: int
@@ -25,6 +29,22 @@ class Cut(NamedTuple):
 
 
 Cuts = tuple[Cut, ...]
+_PART = (
+    "was given one rank's part of a split tensor: use its .local, or gather it with .full_tensor() "
+    "or get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))"
+)
+
+
+def unplaced(cuts: Cuts) -> Cuts:
+    return tuple(cut._replace(parts=0) for cut in cuts)
+
+
+def _check_placed(cuts: Cuts) -> None:
+    if not all(cut.parts for cut in cuts):
+        raise ValueError(
+            "this state differs between the ranks of a split MoELayer, and is not laid out as its "
+            "parameters are: torch.save(optimizer.state_dict()) on each rank, to a file of its own"
+        )
 
 
 def whole_shape(shape: tuple[int, ...], cuts: Cuts) -> torch.Size:
@@ -34,6 +54,7 @@ def whole_shape(shape: tuple[int, ...], cuts: Cuts) -> torch.Size:
 
 def pieces(tensor: Any, cuts: Cuts) -> Iterator[tuple[torch.Size, Tensor]]:
     """Views of all that this process holds of `tensor`, each with its offset in the whole."""
+    _check_placed(cuts)
     held, origin = tensor.detach(), (0,) * tensor.dim()
     if hasattr(held, "to_local"):  # FSDP has split it further.
         held, origin = held.to_local(), held.__create_chunk_list__()[0].offsets
@@ -47,7 +68,10 @@ def pieces(tensor: Any, cuts: Cuts) -> Iterator[tuple[torch.Size, Tensor]]:
 
 
 def _runs(cut: Cut, length: int, first: int, count: int) -> Iterator[tuple[int, slice]]:
-    """Of a rank's `length` indices, `count` from `first` are held: where do they lie?"""
+    """The offset in the whole, and the slice, of each run among the indices that are held.
+
+    These are `count` of the rank's `length`, from `first` on.
+    """
     width = length // cut.parts
     for part in range(cut.parts):
         start, stop = max(part * width, first), min((part + 1) * width, first + count)
@@ -61,12 +85,28 @@ class Shard(Tensor):
 
     local: Tensor
     cuts: Cuts
+    groups: tuple[Group, ...]  # The group behind each cut. A file does not keep them.
 
-    def __new__(cls, local: Tensor, cuts: Cuts) -> "Shard":
+    def __new__(cls, local: Tensor, cuts: Cuts, groups: tuple[Group, ...] = ()) -> "Shard":
         shape = whole_shape(local.shape, cuts)
         shard = make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
-        shard.local, shard.cuts = local, cuts
+        shard.local, shard.cuts, shard.groups = local, cuts, groups
         return shard
+
+    def full_tensor(self) -> Tensor:
+        """The whole tensor. All ranks that hold a part of it call this together."""
+        _check_placed(self.cuts)
+        if not self.groups:
+            raise ValueError("this part came from a file: load it into its layer, and gather that")
+        whole = self.local.detach()
+        whole = whole.full_tensor() if hasattr(whole, "full_tensor") else whole
+        for group, cut in zip(self.groups, self.cuts, strict=True):
+            whole = group.join(whole, cut.dim, cut.parts)
+        return whole
+
+    def storage(self) -> NoReturn:
+        """safetensors asks for this, and would otherwise fail on a storage that holds nothing."""
+        raise TypeError(f"storage() {_PART}")
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Shard({list(self.local.shape)} of {list(self.shape)}, {self.dtype}, {self.device})"
@@ -80,13 +120,15 @@ class Shard(Tensor):
         aten, (shard, *rest) = torch.ops.aten, args
         copies = (aten.detach, aten.clone, aten._to_copy, aten.empty_like, aten.zeros_like)
         if op.overloadpacket in copies:
-            return Shard(op(shard.local, *rest, **kwargs or {}), shard.cuts)
+            return Shard(op(shard.local, *rest, **kwargs or {}), shard.cuts, shard.groups)
         if op is aten.new_empty.default and rest[0] in ([], list(shard.shape)):  # for async_save
-            return Shard(op(shard.local, shard.local.shape, **kwargs or {}), shard.cuts)
+            empty = op(shard.local, shard.local.shape, **kwargs or {})
+            return Shard(empty, shard.cuts, shard.groups)
         if op is aten.copy_.default and isinstance(shard, Shard):
             shard.local.copy_(unwrap(rest[0], shard.cuts, "the source"))
             return shard
-        raise TypeError(f"{op} was given one rank's part of a split tensor: use its `.local`")
+        map_tensors(lambda tensor: _check_placed(getattr(tensor, "cuts", ())), args)
+        raise TypeError(f"{op} {_PART}")
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint import ChunkStorageMetadata
@@ -121,7 +163,7 @@ def unwrap(value: Any, cuts: Cuts, name: str) -> Any:
     if value.cuts != cuts:
         raise ValueError(
             f"{name} is another rank's part, {value.cuts}, and this one's is {cuts}: use "
-            "torch.distributed.checkpoint to change the split"
+            "torch.distributed.checkpoint or full_state_dict=True to save for another split"
         )
     return value.local
 
@@ -146,6 +188,33 @@ def own_part(value: Any, like: Tensor, cuts: Cuts, name: str) -> Any:
         mesh = like.device_mesh  # type: ignore[attr-defined]
         return distribute_tensor(value.detach(), mesh, like.placements, src_data_rank=None)
     return value
+
+
+def map_tensors(change: Callable[[Tensor], Any], state: Any) -> Any:
+    """A copy of nested dicts and lists, whose tensors have passed through `change`."""
+    if isinstance(state, dict):
+        return {key: map_tensors(change, value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map_tensors(change, value) for value in state)
+    return change(state) if isinstance(state, Tensor) else state
+
+
+def install() -> None:
+    intercept(GATHER_STATE_DICT, _gather, "full_state_dict=True on a split layer")
+
+
+def _gather(gather: Callable[..., Any], state_dict: Any, **options: Any) -> Any:
+    """For `full_state_dict=True`, which by itself gathers only torch's own kinds of tensor."""
+
+    def whole(tensor: Tensor) -> Tensor | None:
+        if not isinstance(tensor, Shard):
+            return tensor
+        tensor, keepers = tensor.full_tensor(), options.get("ranks_only")
+        if keepers and torch.distributed.get_rank() not in keepers:
+            return None
+        return tensor.cpu() if options.get("cpu_offload") else tensor
+
+    return gather(map_tensors(whole, state_dict), **options)
 
 
 # Saved files name it by this path, and torch.load looks safe globals up by that name.

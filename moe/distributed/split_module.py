@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moe.distributed import wrappers
+from moe.distributed import gradients, optimizers, shards, wrappers
 from moe.distributed.groups import Group, Split
+from moe.distributed.layouts import split_modules
 from moe.distributed.shards import Cuts, Shard, own_part, pieces, shape_of, whole_shape
 
 
@@ -22,9 +24,11 @@ class SplitModule(nn.Module):
         super().__init__()
         self.split = split
         self.batch_invariant = False
-        self.replicas: Group | None = None  # as told to `prepare_for_ddp`
+        self.replicas: Group | None = None  # The group that `prepare_for_ddp` was given.
+        # FSDP2's sharded parameters, which the optimiser holds even while the module does not.
+        self.sharded: dict[str, Tensor] = {}
         self._checked_meshes: set[tuple[str, int]] = set()
-        wrappers.watch(self)
+        _watch(self)
 
     def cuts(self, name: str) -> Cuts:
         """How the tensor `name` is split; nothing if every rank holds it all."""
@@ -41,11 +45,8 @@ class SplitModule(nn.Module):
 
     def gather(self, name: str) -> Tensor:
         """The whole of a parameter. All ranks that hold a part of it call this together."""
-        tensor = getattr(self, name).detach()
-        tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        for group, cut in zip(self.cut_by(name), self.cuts(name), strict=True):
-            tensor = group.join(tensor, cut.dim, cut.parts)
-        return tensor
+        tensor = self._mark(name, getattr(self, name).detach())
+        return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
     def add_parameter(self, name: str, shape: tuple[int, ...] | None, **factory: Any) -> None:
         parameter = None if shape is None else nn.Parameter(torch.empty(shape, **factory))
@@ -97,15 +98,22 @@ class SplitModule(nn.Module):
         if mesh is not None and (name, hash(mesh)) not in self._checked_meshes:
             wrappers.check_mesh(self, name, mesh)
             self._checked_meshes.add((name, hash(mesh)))
+        if mesh is not None:
+            self.sharded[name] = param  # type: ignore[assignment]
         super().register_parameter(name, param)
+
+    def set_deepspeed_parallelism(self, *args: Any, **keywords: Any) -> None:
+        """`deepspeed.initialize` calls this before it sends any parameter to another rank."""
+        if self.split.size > 1:
+            wrappers.check_deepspeed(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """FSDP2 goes around `register_parameter` unless a module has its own `__setattr__`."""
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        wrappers.watch(self)
+        super().__setstate__({"sharded": {}} | state)
+        _watch(self)
 
     def _replicate_for_data_parallel(self) -> Any:
         if self.split.size > 1:
@@ -127,9 +135,12 @@ class SplitModule(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self.stored():
-            if (cuts := self.cuts(name)) and not keep_vars:
-                destination[prefix + name] = Shard(destination[prefix + name], cuts)
+        for name in () if keep_vars else self.stored():
+            destination[prefix + name] = self._mark(name, destination[prefix + name])
+
+    def _mark(self, name: str, tensor: Tensor) -> Tensor:
+        cuts = self.cuts(name)
+        return Shard(tensor, cuts, tuple(self.cut_by(name))) if cuts else tensor
 
     def _targets(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
         """Tensors with the names and shapes that the module will have once `state` is loaded."""
@@ -145,15 +156,28 @@ class SplitModule(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
+def _watch(module: SplitModule) -> None:
+    """From now on, torch's tools know which of the module's tensors are split."""
+    if module.split.size > 1:
+        _install_hooks()
+        split_modules.add(module)
+
+
+@cache
+def _install_hooks() -> None:
+    for tool in (gradients, optimizers, shards, wrappers):
+        tool.install()
+
+
 def _draw(weight: Tensor, cuts: Cuts, seed: int) -> None:
     """Each matrix is drawn whole from a seed of its own, so that ranks can take their parts."""
-    rows, depth = whole_shape(weight.shape, cuts)[-2:]
+    rows, columns = whole_shape(weight.shape, cuts)[-2:]
     generator = torch.Generator(weight.device)
-    matrix = torch.empty(rows, depth, device=weight.device, dtype=torch.float32)
+    matrix = torch.empty(rows, columns, device=weight.device, dtype=torch.float32)
     for (*experts, row, column), view in pieces(weight, cuts):
         for index, part in enumerate(view if experts else [view], sum(experts)):
             generator.manual_seed(seed + index)
-            matrix.uniform_(-(depth**-0.5), depth**-0.5, generator=generator)
+            matrix.uniform_(-(columns**-0.5), columns**-0.5, generator=generator)
             part.copy_(matrix[row:, column:][: part.shape[0], : part.shape[1]])
 
 

@@ -1,16 +1,15 @@
 """Data-parallel wrappers around split layers.
 
 A wrapper takes its ranks to hold copies of one model. Over ranks that split a layer it would
-overwrite one rank's experts with another's, or average their gradients. torch's wrappers are
-stopped as they take such tensors, and `prepare_for_ddp` makes DDP leave them alone.
+overwrite one rank's experts with another's, or average their gradients. torch's wrappers and
+DeepSpeed are stopped as they take such tensors, and `prepare_for_ddp` makes DDP leave them alone.
 """
 
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar
-from weakref import WeakSet
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -21,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from moe import torch_compat
 from moe.distributed.groups import Group
+from moe.distributed.layouts import Layout, flattened, split_modules
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from moe.distributed.split_module import SplitModule
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_split_modules: "WeakSet[SplitModule]" = WeakSet()
 _gradient_hooks = WeakIdKeyDictionary()  # by parameter, for those that `prepare_for_ddp` has seen
 _REPLICAS = "the ranks that hold the same experts, such as mesh['dp']"
 
@@ -44,7 +43,7 @@ def prepare_for_ddp(model: _Model, replicas: "ProcessGroup | DeviceMesh | None" 
         replicas: The ranks that hold the same experts as this one, if there are any.
     """
     group = Group.of(replicas, "replicas")
-    parts = {name: module for name, module in model.named_modules() if module in _split_modules}
+    parts = {name: module for name, module in model.named_modules() if module in split_modules}
     for module in parts.values():
         if common := _overlap(group.members(), (module.split.tp, module.split.ep)):
             raise ValueError(
@@ -68,11 +67,22 @@ def prepare_for_ddp(model: _Model, replicas: "ProcessGroup | DeviceMesh | None" 
     return model
 
 
-def watch(module: "SplitModule") -> None:
-    """From now on, check the wrappers that take `module`'s tensors."""
-    if module.split.size > 1:
-        _install_hooks()
-        _split_modules.add(module)
+def install() -> None:
+    """Wrappers tell a module nothing. But they adopt it before they send any of its tensors."""
+    register_module_module_registration_hook(_check_adoption)
+    register_optimizer_step_pre_hook(_check_optimizer)
+
+
+def check_deepspeed(module: "SplitModule") -> None:
+    ranks = _ranks(torch_compat.group_of_deepspeed() or dist.group.WORLD)
+    remedy = (
+        "use DistributedDataParallel(moe.prepare_for_ddp(model)) or, if those ranks see the same "
+        f"tokens, pass an mpu whose data-parallel group is {_REPLICAS}"
+    )
+    for name, tensor in module.stored().items():
+        _check(module, name, ranks, "DeepSpeed", remedy)
+        if module.cuts(name):  # Its clipping counts other parameters on the first rank alone.
+            tensor.tensor_model_parallel = True  # type: ignore[attr-defined]
 
 
 def check_mesh(module: "SplitModule", name: str, mesh: "DeviceMesh") -> None:
@@ -85,13 +95,6 @@ def _average(replicas: Group, summed: int, grad: Tensor) -> Tensor:
     """The layer has already added up the gradients of `summed` ranks' losses."""
     count = replicas.size * summed
     return grad if count == 1 else replicas.sum(grad) / count
-
-
-@cache
-def _install_hooks() -> None:
-    """Wrappers tell a module nothing. But they adopt it before they send any of its tensors."""
-    register_module_module_registration_hook(_check_adoption)
-    register_optimizer_step_pre_hook(_check_optimizer)
 
 
 def _check_adoption(parent: nn.Module, name: str, child: Any) -> None:
@@ -144,6 +147,18 @@ def _check_fsdp1(wrapper: Any, model: nn.Module) -> None:
     for group in torch_compat.groups_of_fsdp1(wrapper):
         for module, name in _owners(taken):
             _check(module, name, _ranks(group), "FullyShardedDataParallel", remedy)
+    for module, name in _owners(taken):
+        if cuts := module.cuts(name):
+            flattened[wrapper] = Layout(cuts, tuple(module.cut_by(name)))
+    if any(module in split_modules for module in model.modules()):
+        wrapper.clip_grad_norm_ = _refuse_to_clip
+
+
+def _refuse_to_clip(*args: Any, **keywords: Any) -> NoReturn:
+    raise ValueError(
+        "FullyShardedDataParallel's norm would leave out the other ranks' parts of a split "
+        "MoELayer: use fully_shard, and torch.nn.utils.clip_grad_norm_"
+    )
 
 
 def _check_optimizer(optimizer: Any, *_: Any) -> None:
@@ -169,7 +184,7 @@ def _overlap(ranks: set[int], groups: Iterable[Group]) -> list[int]:
 
 def _owners(tensors: Iterable[Tensor]) -> list[tuple["SplitModule", str]]:
     """By identity, since some wrappers are given a bare list of parameters."""
-    known = {t: (module, name) for module in _split_modules for name, t in module.stored().items()}
+    known = {t: (module, name) for module in split_modules for name, t in module.stored().items()}
     return [known[tensor] for tensor in tensors if tensor in known]
 
 

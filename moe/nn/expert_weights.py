@@ -108,9 +108,14 @@ class ExpertWeights(SplitModule):
                     f"parts={options['parts']!r} scales gate and up apart, and {self.activation} "
                     "has no gate: leave it out"
                 )
-            recipe = self.down.dtype, options
+            recipe: Any = self.down.dtype, options
             plain = {name: getattr(self, name).detach() for name in WEIGHTS}
             self.set_weights(*(self._quantize(n, w, format, options) for n, w in plain.items()))
+            self._recipe = recipe
+        elif (source := get_format(format).source) and source.name == self._format:
+            # A conversion goes weight by weight, so each rank can convert its own part.
+            recipe = self._recipe
+            self.set_weights(*(quantize(w, format, **options) for w in self._wrap_buffers()))
             self._recipe = recipe
         elif get_format(format).name != self._format or options:
             raise ValueError(
@@ -228,6 +233,11 @@ class ExpertWeights(SplitModule):
         if self._format is not None:  # A layer on the meta device still knows its format.
             destination[f"{prefix}format"] = quantized_state.encode(self._format, "cpu")
 
+    def _mark(self, name: str, tensor: Tensor) -> Tensor:
+        if name == "down" and self._format is not None and self.split.tp_size > 1:
+            tensor = quantized_state.keep_rows_apart(tensor, self._format)
+        return super()._mark(name, tensor)
+
     def _targets(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
         targets = super()._targets(state, prefix)
         if not (weights := self._read_quantized(state, prefix)):
@@ -296,6 +306,7 @@ class ExpertWeights(SplitModule):
             )
         unwrap(given[name], cuts, key)
         local = {k: v.local if isinstance(v, Shard) else v for k, v in given.items()}
+        local[name] = quantized_state.join_rows(local[name], format)
         weight = quantized_state.wrap(local, name, format)
         if weight.shape == whole_shape(self.shapes[WEIGHTS.index(name)], cuts):
             for cut in cuts:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from moe import torch_compat
+from moe.distributed.layouts import split_parameters
 
 
 class Companions(NamedTuple):
@@ -140,13 +141,19 @@ def _ask_for(planner: Any, key: str, like: Tensor, beside: str) -> None:
 def _broadcast(
     broadcast: Callable[..., None], whole: Any, own: dict[str, Any], *args: Any, **keywords: Any
 ) -> None:
-    """`set_model_state_dict` hands the other ranks only the keys that they already have."""
-    placeholder = torch.empty(0, device="meta")
+    """`set_model_state_dict` hands the other ranks only the keys that they already have.
+
+    It would also take a split parameter under FSDP2 for the whole, so the layer cuts those itself.
+    """
+    placeholder, layouts = torch.empty(0, device="meta"), split_parameters()
+    split = {key: t for key, t in own.items() if isinstance(t, Tensor) and t in layouts}
     added = {prefix + name for prefix, rule in _modules(own) for name in rule.names} - own.keys()
-    own.update(dict.fromkeys(sorted(added), placeholder))
+    own.update(dict.fromkeys([*split, *sorted(added)], placeholder))
     broadcast(whole, own, *args, **keywords)
-    for key in added:
-        if own.get(key) is placeholder:
+    for key in [key for key, tensor in own.items() if tensor is placeholder]:
+        if key in split:
+            own[key] = split[key]
+        else:
             del own[key]
 
 

@@ -58,6 +58,28 @@ def flatten(weights: Iterable[QuantizedWeight]) -> dict[str, Tensor]:
     }
 
 
+def keep_rows_apart(values: Tensor, format: str) -> Tensor:
+    """A rank's slice of packed rows, as [E, rows, 1, words] if it ends inside a packed run.
+
+    Laid end to end, such slices would not be the whole row. With a dimension for the ranks, a
+    checkpoint refuses another split, and `join_rows` can repack what was gathered.
+    """
+    packing = get_format(format).packing
+    if packing is None or values.element_size() == 1:
+        return values
+    return values.unsqueeze(2) if values.shape[2] % packing.lengths[values.dtype][0] else values
+
+
+def join_rows(values: Any, format: str) -> Any:
+    """Undo `keep_rows_apart`, for the slices of one rank or of all."""
+    if getattr(values, "ndim", 0) != 4 or (packing := get_format(format).packing) is None:
+        return values
+    if values.shape[2] == 1:
+        return values.squeeze(2)
+    rows = ([packing.unpack(part) for part in expert.unbind(1)] for expert in values)
+    return torch.stack([packing.pack(torch.cat(parts, 1)) for parts in rows])
+
+
 def left_behind(tensors: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
     """The zero points and further scales in `tensors` that belong to another weight.
 

@@ -18,7 +18,6 @@ from tests.distributed.world import (
     assert_same_parameters,
     assert_same_weights,
     compare,
-    full,
 )
 from tests.nn.layers import LATENT, assert_resumes, resume_sample
 from tests.support.oracle import (
@@ -38,17 +37,6 @@ def outputs_and_gradients(world):
             x, rows, out = compare(world, whole, part, tokens)
             with torch.no_grad():
                 assert_close({"out": part(x[rows])}, {"out": out})
-
-
-def clipping(world):
-    whole, part = world.layers(**EVERYTHING)
-    compare(world, whole, part)
-    expected = torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.1)
-    norm = moe.clip_grad_norm_(part, 0.1) * (2 if "dp" in world.names else 1)
-    assert_close(
-        {"norm": norm, "router": full(part.router.weight.grad)},
-        {"norm": expected, "router": whole.router.weight.grad},
-    )
 
 
 def checkpointed(world):
@@ -173,6 +161,8 @@ def quantised_with_another_split(world):
         ("nvfp4", 48, {}, False),
         ("mxfp8", 64, {}, True),
         ("mxfp8", 10, {}, False),
+        ("fp7", 256, {}, True),
+        ("fp7", 320, {}, False),  # Both ranks' rows together are as long as the whole, but differ.
     ):
         sizes = {"intermediate_size": width, "dtype": torch.bfloat16}
         whole, part = (layer.quantize(format, **options) for layer in world.layers(**sizes))

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tests.distributed import layers, titan, wrappers
+from tests.distributed import layers, titan, tools, wrappers
 from tests.distributed.world import World
 from tests.support.oracle import (
     plain_path,
@@ -15,7 +15,7 @@ from tests.support.oracle import (
 
 TRAINING = (
     layers.outputs_and_gradients,
-    layers.clipping,
+    tools.clipping,
     layers.first_values,
     layers.resumed_with_another_split,
     layers.selection_bias,
@@ -30,6 +30,10 @@ CASES = {
             layers.saved_by_c9a5c8e,
             layers.quantised_with_another_split,
             layers.wrong_splits,
+            tools.resumed_by_torch,
+            tools.gathered_when_quantised,
+            tools.converted,
+            tools.adapters_from_rank_0,
             layers.other_derivatives,
             wrappers.refused,
         ),
@@ -39,6 +43,9 @@ CASES = {
             layers.saved_by_c9a5c8e,
             layers.steps_on_the_kernels,
             layers.replayed_picks,
+            tools.resumed_by_torch,
+            tools.loss_scaling,
+            tools.refused_by_tools,
             wrappers.refused,
             wrappers.ddp_over_all_ranks,
         ),
@@ -57,14 +64,27 @@ CASES = {
             titan.with_fsdp,
             titan.with_ep,
             titan.gpt_oss_with_ep,
+            tools.under_deepspeed,
         ),
     },
     4: {
-        "ep tp": (*TRAINING, *STATE, layers.compiled, layers.jitter, layers.adapters),
+        "ep tp": (
+            *TRAINING,
+            *STATE,
+            layers.compiled,
+            layers.jitter,
+            layers.adapters,
+            tools.loss_scaling,
+        ),
         "a2a tp": (*TRAINING, layers.compiled, layers.adapters, layers.replayed_picks),
         "a2a": (layers.outputs_and_gradients, layers.batch_invariant),
         "ep": (layers.batch_invariant,),
-        "dp tp": (*TRAINING, wrappers.over_replicas),
+        "dp tp": (
+            *TRAINING,
+            wrappers.over_replicas,
+            tools.resumed_by_torch,
+            tools.refused_under_fsdp1,
+        ),
         "dp a2a": (
             *TRAINING,
             layers.adapters,

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 import torch.multiprocessing as mp
 
-from tests.distributed import ranks, titan
+from tests.distributed import ranks, titan, tools
 
 CASES = [
     pytest.param(
@@ -17,7 +17,11 @@ CASES = [
         names,
         case,
         id=f"{size}-{names.replace(' ', '_')}-{case.__name__}",
-        marks=[pytest.mark.xdist_group(f"{size}_ranks"), *[titan.NEEDED] * (case in titan.CASES)],
+        marks=[
+            pytest.mark.xdist_group(f"{size}_ranks"),
+            *[titan.NEEDED] * (case in titan.CASES),
+            *[tools.NEEDS_DEEPSPEED] * (case is tools.under_deepspeed),
+        ],
     )
     for size, meshes in ranks.CASES.items()
     for names, cases in meshes.items()

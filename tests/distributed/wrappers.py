@@ -112,6 +112,15 @@ def fsdp2_over_all_ranks(world):
     layer.set_force_sum_reduction_for_comms(world.device == "cpu" and mesh["dp"].size() > 1)
     fully_shard(model, mesh=make_mesh(world.device, (ranks,)))
     assert_mean_gradients(world, whole, model, model)
+    expected, actual = (
+        {
+            "torch's": nn.utils.clip_grad_norm_(each.parameters(), 0.1),
+            "ours": moe.clip_grad_norm_(each, 0.01),
+            "dense": full(each[0].weight.grad),
+        }
+        for each in (whole, model)
+    )
+    assert_close(actual, expected)
 
 
 def fp32_router(world):

@@ -187,6 +187,19 @@ def test_casting_spares_quantised_weights_and_the_selection_bias():
     assert layer.to("meta", torch.float16).experts.weights()[1].scales.is_meta
 
 
+@pytest.mark.parametrize(
+    ("first", "second"), [("fp8", "fp7"), ("int4", "int4_a8"), ("mxfp4", "mxfp4_a8")]
+)
+def test_a_quantised_layer_converts_to_a_format_made_from_its_own(first, second, plain):
+    layer, x = make_layer(dtype=torch.bfloat16), torch.randn(5, 64).bfloat16()
+    direct = copy.deepcopy(layer).quantize(second)
+    with pytest.raises(ValueError, match="group_size"):
+        layer.quantize(first).quantize(second, group_size=32)
+    assert layer.quantize(second).experts.format == second
+    assert_close(layer.state_dict(), direct.state_dict(), 0)
+    assert torch.equal(layer(x), direct(x))
+
+
 def test_a_refused_format_change_loses_nothing():
     layer = make_layer()
     plain_state = layer.state_dict()
