@@ -203,8 +203,8 @@ def test_a_quantised_layer_converts_to_a_format_made_from_its_own(first, second,
 def test_a_refused_format_change_loses_nothing():
     layer = make_layer()
     plain_state = layer.state_dict()
-    with pytest.raises(ValueError, match="'fp7'"):
-        layer.quantize("fp7")
+    with pytest.raises(ValueError, match="'fp5'"):
+        layer.quantize("fp5")
     assert_close(layer.state_dict(), plain_state, 0)
     before = copy.deepcopy(layer.quantize("fp8").quantize("fp8").state_dict())
     with pytest.raises(ValueError, match="already fp8"):
