@@ -67,8 +67,9 @@ def _unquantized(method: Any) -> Kind:
 def _fp8(method: Any) -> Kind:
     # compressed-tensors tells the oracle 128 x 128, whatever the checkpoint has.
     block = getattr(method, "moe_block_shape", None) or getattr(method, "weight_block_size", None)
-    scheme = schemes.FP8_BLOCK if block else schemes.FP8_TENSOR
-    return Kind(scheme, block=tuple(block or (0, 0)), activations=torch.float8_e4m3fn)
+    if not block:
+        return Kind(schemes.FP8_TENSOR, activations=torch.float8_e4m3fn)
+    return Kind(schemes.FP8_BLOCK, block=(block[0], block[1]), activations=torch.float8_e4m3fn)
 
 
 def _dtype(key: Any) -> Any:

@@ -1,6 +1,7 @@
 """What we change in a quantisation method of vLLM's. Its weights and its loaders stay its own."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.utils import is_weights_pre_processed, move_parameter, replace_parameter
 
 from moe.formats.registry import FORMATS
-from moe.formats.weight import quantize
+from moe.formats.scale_checks import shared_input_scale
+from moe.formats.weight import QuantizedWeight, Weight, quantize
 from moe.integrations.serving import A8, BF12, FP7
 from moe.integrations.serving.backends import served_format
 from moe.integrations.serving.layout import padded_intermediate
@@ -35,7 +37,7 @@ _log = init_logger("vllm.moe")
 
 def adopt(method: Any, kind: Kind) -> Any:
     """Make a method that vLLM has just built prepare its weights for our experts."""
-    method.__class__ = _subclass(type(method), kind.is_weight_only)
+    method.__class__ = _subclass(method.__class__, kind.is_weight_only)
     method.kind, method.layer_weights, method.experts_cls = kind, None, MoeExperts
     method.bypasses_loaders = (
         method.moe.activation == activations.INTERLEAVED or model_family().startswith("inkling")
@@ -47,6 +49,7 @@ def adopt(method: Any, kind: Kind) -> Any:
     method.offloads = bool(
         offload and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
     )
+    method.starts_from_dummies = bool(engine and engine.load_config.load_format == "dummy")
     if kind.is_weight_only and engine and isinstance(engine.additional_config, dict):
         # vLLM's own kernels pad H in the compiled graph, so its cache must tell the two apart.
         engine.additional_config["moe_runs_weight_only_experts"] = True
@@ -68,12 +71,29 @@ def _subclass(theirs: type, weight_only: bool) -> type:
     return type(theirs.__name__, (first, *ours, theirs), {"__module__": __name__})
 
 
+def _share_input_scales(layer: Any) -> None:
+    """vLLM takes the largest static scale, even one that calibration left unset."""
+    for projection in PROJECTIONS:
+        scales = getattr(layer, f"{projection}_input_scale", None)
+        if scales is not None and not is_weights_pre_processed():
+            scales.data.fill_(shared_input_scale(scales)[0])
+
+
+def _check_scales(layer: Any, weight_of: Callable[[str], Weight]) -> None:
+    config = layer.moe_config
+    numbering = f" (with EP rank {config.ep_rank}'s experts numbered from 0)" * config.use_ep
+    for projection, name in zip(PROJECTIONS, ("gate_up", "down"), strict=True):
+        if isinstance(weight := weight_of(projection), QuantizedWeight):
+            weight.check_scales(f"{name} of {layer.layer_name}{numbering}")
+
+
 class Served(FusedMoEMethodBase):
     """A mixin for every method that we take over."""
 
     kind: Kind
     layer_weights: LayerWeights | None
     offloads: bool
+    starts_from_dummies: bool
     bypasses_loaders: bool  # gpt-oss and Inkling copy straight into their experts' parameters.
     moe: Any
     moe_kernel: Any
@@ -93,6 +113,7 @@ class Served(FusedMoEMethodBase):
         if getattr(layer, CONVERTED, False):
             return
         if self.kind.is_fp8:
+            _share_input_scales(layer)
             super().process_weights_after_loading(layer)
         elif self.kind.online is not None and not is_weights_pre_processed():
             self._quantize(layer)
@@ -158,6 +179,8 @@ class Served(FusedMoEMethodBase):
         weights = in_format(stored)
         if not is_weights_pre_processed():
             weights.convert()
+            if not self.starts_from_dummies:
+                _check_scales(layer, weights.weight)
         if wanted == stored:
             return weights
         *packed, reason = pack_layer(weights.weight("w13"), weights.weight("w2"), wanted)
@@ -187,7 +210,8 @@ class Served(FusedMoEMethodBase):
     def _convert_again(self, weights: LayerWeights) -> None:
         """CUDA graphs hold the format's kernels, so an update that suits it less only warns."""
         if weights.format == "fp7":
-            *packed, reason = pack_layer(*map(weights.as_loaded, PROJECTIONS), weights.format)
+            _check_scales(weights.layer, weights.as_loaded)
+            *packed, reason = pack_layer(weights.as_loaded("w13"), weights.as_loaded("w2"), "fp7")
             if reason is None:
                 weights.store(*packed)
                 return
@@ -197,6 +221,8 @@ class Served(FusedMoEMethodBase):
                 reason,
             )
         weights.convert()
+        if not weights.shrinks:
+            _check_scales(weights.layer, weights.weight)
 
     def _quantize(self: Any, layer: Any) -> None:
         """vLLM's online quantisation, by our quantisers."""

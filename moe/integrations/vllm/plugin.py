@@ -44,6 +44,10 @@ class _Backends(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         return load_backend().MoeExperts if name in NAMES else self._others[name]
 
+    def __contains__(self, name: object) -> bool:
+        """The front end asks this as it checks the arguments, and need not import any layers."""
+        return name in NAMES or name in self._others
+
     def __iter__(self) -> Iterator[str]:
         return iter((*self._others, *NAMES))
 

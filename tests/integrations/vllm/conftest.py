@@ -34,6 +34,9 @@ def warnings_of_vllm(engine):
     """A list that grows. vLLM's loggers do not propagate, and say most things once a process."""
     from vllm import logger
 
+    from moe.integrations.vllm.interface import load_backend
+
+    load_backend()  # Without a GPU, vLLM warns as its modules are first imported.
     lines, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: lines.append(record.getMessage())
     root = logging.getLogger("vllm")

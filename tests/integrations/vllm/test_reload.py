@@ -143,6 +143,36 @@ def test_reloaded_weights_take_effect_where_cuda_graphs_read(way, backend, schem
         assert is_right(model, new) and (addresses(model), stored_bytes(model)) == before
 
 
+@pytest.mark.parametrize(
+    ("backend", "scheme", "name", "value"),
+    [
+        ("moe", "nvfp4", "2.down_proj.weight_global_scale", 0.0),
+        ("moe", "awq", "2.up_proj.scales", torch.nan),
+        ("moe_fp7", "block", "2.down_proj.weight_scale_inv", torch.inf),
+    ],
+)
+def test_an_unset_scale_is_refused_as_it_loads(engine, monkeypatch, backend, scheme, name, value):
+    # The failed update would leave this set for the tests that follow.
+    lifecycle = "vllm.model_executor.model_loader.reload.lifecycle"
+    monkeypatch.setattr(f"{lifecycle}._weight_update_active", False)
+    broken = Checkpoint(scheme)
+    broken.tensors[name].fill_(value)
+    message = "of experts has scales that are .* for expert 2"
+    with pytest.raises(ValueError, match=message):
+        start(broken, backend)
+    engine.load_config.load_format = "dummy"
+    model = start(broken if backend == "moe" else Checkpoint(scheme), backend)
+    with pytest.raises(ValueError, match=message):
+        update(model, broken)
+
+
+@pytest.mark.parametrize("unset", [torch.nan, 1e20])
+def test_an_unset_input_scale_harms_no_expert(unset):
+    checkpoint = Checkpoint("static")
+    checkpoint.tensors["3.down_proj.input_scale"] = torch.tensor([unset])
+    assert float(weights_of(start(checkpoint, "moe")[0])["down"].input_scale) < 0.06
+
+
 def test_a_packed_rank_reloads_its_own_experts_one_by_one_or_all_at_once():
     new = Checkpoint(gain=3.0)
     wanted, found = (start(it, "moe_bf12", ep=2, rank=1)[0] for it in (new, Checkpoint()))
