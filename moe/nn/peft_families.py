@@ -7,7 +7,7 @@ from moe.nn.layer import MoELayer
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockLayout:
     """One family's MoE block. Names are relative to it, and "^" stands for its decoder layer."""
 
     router: str = "gate"
@@ -46,52 +46,52 @@ class Block:
         return names
 
 
-_GPT_OSS = Block("router", transposed=True, says_transposed=True)
-_LLAMA4 = Block("router", shared="shared_expert", transposed=True)
+_GPT_OSS = BlockLayout("router", transposed=True, says_transposed=True)
+_LLAMA4 = BlockLayout("router", shared="shared_expert", transposed=True)
 _UNUSUAL = {
-    "qwen2_moe qwen3_next qwen3_5_moe flint lara_mini": Block(shared="shared_expert"),
-    "qwen3_vl_moe": Block(transposed=None),  # transformers 4 stored them transposed.
-    "jamba": Block("router"),
-    "granitemoe granitemoeshared granitemoehybrid granitemoe_swa": Block(
+    "qwen2_moe qwen3_next qwen3_5_moe flint lara_mini": BlockLayout(shared="shared_expert"),
+    "qwen3_vl_moe": BlockLayout(transposed=None),  # transformers 4 stored them transposed.
+    "jamba": BlockLayout("router"),
+    "granitemoe granitemoeshared granitemoehybrid granitemoe_swa": BlockLayout(
         "router",
         shared="^shared_mlp",
         shared_gate_up=("input_linear",),
         shared_down="output_linear",
     ),
-    "hunyuan_v1_moe": Block("gate.wg", shared="shared_mlp"),
-    "hy_v3 minimax_m2": Block(selection_bias="e_score_correction_bias"),
-    "lfm2_moe": Block(selection_bias="expert_bias"),
-    "minimax_m3 minimax_m3_vl": Block(shared_gate_up=("gate_up_proj",)),
+    "hunyuan_v1_moe": BlockLayout("gate.wg", shared="shared_mlp"),
+    "hy_v3 minimax_m2": BlockLayout(selection_bias="e_score_correction_bias"),
+    "lfm2_moe": BlockLayout(selection_bias="expert_bias"),
+    "minimax_m3 minimax_m3_vl": BlockLayout(shared_gate_up=("gate_up_proj",)),
     "gpt_oss": _GPT_OSS,
     "llama4": _LLAMA4,
 }
 _BLOCKS = {name: block for names, block in _UNUSUAL.items() for name in names.split()}
 # A file is read under any family's names, including those of Step's own code.
-ALL_BLOCKS = (Block(), *_UNUSUAL.values(), Block(shared="^share_expert"))
+ALL_BLOCKS = (BlockLayout(), *_UNUSUAL.values(), BlockLayout(shared="^share_expert"))
 
 
-def find_block(model_type: str | None) -> Block | None:
+def find_block(model_type: str | None) -> BlockLayout | None:
     """None for a family whose block has not been compared with transformers'."""
     if not model_type:
         return None
-    usual = Block() if find_family(model_type, ()) else None
+    usual = BlockLayout() if find_family(model_type, ()) else None
     return _BLOCKS.get(model_type.removesuffix("_text"), usual)
 
 
 def possible_blocks(
     layer: MoELayer, model_type: str | None, interleaved: bool | None
-) -> tuple[Block, ...]:
+) -> tuple[BlockLayout, ...]:
     """A block for each way in which the routed experts may have been stored, the usual first."""
     if (block := find_block(model_type)) is not None:
-        return (Block(), _LLAMA4) if block.transposed is None else (block,)
+        return (BlockLayout(), _LLAMA4) if block.transposed is None else (block,)
     # Of the blocks that the layer can compute, only Llama 4's weighs the experts' inputs.
     if layer.experts.weight_on_input:
         return (_LLAMA4,)
     if interleaved:
         return (_GPT_OSS,)
     if layer.experts.down_bias is not None or model_type:
-        return Block(), _GPT_OSS
-    return (Block(),)
+        return BlockLayout(), _GPT_OSS
+    return (BlockLayout(),)
 
 
 def interleaves(layer: MoELayer, model_type: str | None, interleaved: bool | None) -> bool:

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from moe.inputs import LoRA
 from moe.nn.peft_config import NAME, AdapterConfig, Release
-from moe.nn.peft_families import Block
+from moe.nn.peft_families import BlockLayout
 
 _LINEARS = (("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2"))
 Shape = tuple[int, int, int]  # E, outputs, inputs
 Adapters = tuple[LoRA | None, LoRA | None]  # of gate_up and down
 
 
-def swaps(release: Release, block: Block) -> bool:
+def swaps(release: Release, block: BlockLayout) -> bool:
     """Whether that release of PEFT swaps the factors of this family's experts."""
     if release < (0, 19, 0):
         takes_for_transposed = True
@@ -47,7 +47,7 @@ def from_peft(
     tensors: dict[str, Tensor],
     config: AdapterConfig,
     shapes: dict[str, Shape],
-    blocks: tuple[Block, ...],
+    blocks: tuple[BlockLayout, ...],
 ) -> Adapters:
     """The adapters in the experts' module of that name. Their tensors are removed from `tensors`.
 
@@ -116,7 +116,7 @@ def _is_swapped(
     pairs: dict[str, tuple[Tensor, Tensor]],
     shapes: dict[str, Shape],
     config: AdapterConfig,
-    blocks: tuple[Block, ...],
+    blocks: tuple[BlockLayout, ...],
 ) -> bool:
     """The factors of a weight that is not square fit only one way. Otherwise the writer tells."""
     for name, (a, b) in pairs.items():
