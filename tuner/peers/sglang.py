@@ -51,7 +51,7 @@ class SglangExperts(ServerExperts):
     def _configure(self, activation: str, total_experts: int) -> None:
         self.sglang, self._switches = load(), self.format.switches()
         with entry_points(SGLANG):
-            # In place, as a server runs it. The other way asks for a process group.
+            # A server runs it in place, and a separate output would need a process group.
             self._config = self.sglang.runner.MoeRunnerConfig(
                 num_experts=total_experts,
                 num_local_experts=self.weights.shape.num_experts,
@@ -134,7 +134,7 @@ class SglangExperts(ServerExperts):
         if gemm == 0:
             options = {"swiglu_alpha": config.gemm1_alpha, "swiglu_limit": config.gemm1_clamp_limit}
             options["c_sorted"] = descriptors
-        # The sort's length, since Triton specialises on whether 16 divides it.
+        # The sorted ids get their real length, since Triton specialises on whether 16 divides it.
         rows = ids.numel() + min(ids.numel(), len(values) + 1) * (tile.block_m - 1)
         order = ids.new_empty(4 * cdiv(rows, 4))
         self.sglang.kernels.invoke_fused_moe_kernel(
