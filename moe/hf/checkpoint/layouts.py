@@ -78,7 +78,7 @@ Expert = tuple[StoredMatrix, ...]  # The last one is down.
 
 
 @dataclass(frozen=True)
-class Layout:
+class StoredLayer:
     parameters: Mapping[str, str]  # the tensors that every rank holds whole, by MoELayer's names
     experts: list[Expert]
     shared: Expert | None
@@ -100,7 +100,7 @@ def find_block(names: Iterable[str], layer: int) -> str:
 
 def find_layout(
     checkpoint: Checkpoint, prefix: str, keywords: Mapping[str, Any], family: Family
-) -> Layout:
+) -> StoredLayer:
     names = checkpoint.files
     parameters = {"router.weight": _first(names, prefix, _ROUTERS, "prefix= or layer=")}
     for keyword, (parameter, choices) in _OPTIONAL.items():
@@ -119,11 +119,11 @@ def find_layout(
         if not found:
             raise ValueError(f"the checkpoint has no {prefix}{choices[0]}: pass latent_size=0")
         latent[parameter] = StoredMatrix(found[0], _parts(names, found[0]), ("down",))
-    return Layout(parameters, _routed(checkpoint, prefix, keywords, gated), shared, latent)
+    return StoredLayer(parameters, _routed(checkpoint, prefix, keywords, gated), shared, latent)
 
 
 def check_nothing_is_left(
-    layout: Layout, names: Iterable[str], prefix: str, overridden: Iterable[str]
+    layout: StoredLayer, names: Iterable[str], prefix: str, overridden: Iterable[str]
 ) -> None:
     """Account for every tensor of the block, since one left over would be a silent error."""
     used = set(layout.parameters.values())

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from moe.formats.weight import QuantizedWeight, Weight
 from moe.hf.checkpoint import decoders
-from moe.hf.checkpoint.layouts import Expert, Layout, check_nothing_is_left, find_block, find_layout
+from moe.hf.checkpoint.layouts import (
+    Expert,
+    StoredLayer,
+    check_nothing_is_left,
+    find_block,
+    find_layout,
+)
 from moe.hf.checkpoint.rules import Rules, read_quantization
 from moe.hf.checkpoint.schemes import check_method
 from moe.hf.checkpoint.tensors import Checkpoint
@@ -87,7 +93,7 @@ def _read_rules(config: Mapping[str, Any], checkpoint: Checkpoint) -> Rules | No
     return Rules(settings) if settings else None
 
 
-def _stored_dtype(checkpoint: Checkpoint, layout: Layout, fields: Fields) -> torch.dtype:
+def _stored_dtype(checkpoint: Checkpoint, layout: StoredLayer, fields: Fields) -> torch.dtype:
     down = layout.experts[0][-1]
     if "weight" in down.parts and checkpoint.dtype(down.parts["weight"]) in decoders.FLOATS:
         return checkpoint.dtype(down.parts["weight"])
@@ -97,7 +103,7 @@ def _stored_dtype(checkpoint: Checkpoint, layout: Layout, fields: Fields) -> tor
 
 
 def _read_whole(
-    built: "MoELayer", checkpoint: Checkpoint, layout: Layout, device: torch.device
+    built: "MoELayer", checkpoint: Checkpoint, layout: StoredLayer, device: torch.device
 ) -> dict[str, Tensor]:
     state, empty = {}, built.state_dict(keep_vars=True)
     if built.router.selection_bias is not None:  # The checkpoint may have none.
@@ -150,7 +156,7 @@ def _read_routed(
 
 def _read_dense(
     reader: Reader,
-    layout: Layout,
+    layout: StoredLayer,
     keywords: Mapping[str, Any],
     device: torch.device,
     dtype: torch.dtype,
