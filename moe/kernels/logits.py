@@ -24,10 +24,10 @@ _LEAST_BLOCK_K, _MOST_BLOCK_BYTES = 128, 1024
 class Partials(NamedTuple):
     """The terms of the logits, as kernel arguments."""
 
-    sums: Any  # fp32 [T, splits * E]
-    splits: Any  # a constant
-    bias: Any  # [E], or None
-    softcap: Any  # a constant; 0 for none
+    sums: Any = None  # fp32 [T, splits * E]; None if the logits are already whole
+    splits: Any = None  # a constant
+    bias: Any = None  # [E], or None
+    softcap: Any = None  # a constant; 0 for none
 
 
 @triton.jit

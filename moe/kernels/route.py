@@ -75,23 +75,19 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scores(logits, partials: Partials, rule: _Constants) -> tuple[tl.tensor, ...]:
-    """This program's token, by lane: the experts, which exist, their logits and their scores.
-
-    The logits are read, unless there are `partials` to add up: then they are written.
-    """
-    E: tl.constexpr = rule.groups * rule.members
+def _lanes(rule: _Constants) -> tuple[tl.tensor, ...]:
+    """By lane: the expert, whether it exists, and where this program's token has its logit."""
     lanes = tl.arange(0, rule.padded_groups * rule.padded_members)
     group, member = lanes // rule.padded_members, lanes % rule.padded_members
     experts = group * rule.members + member
-    allowed = (group < rule.groups) & (member < rule.members)
-    row = logits + tl.program_id(0).to(tl.int64) * E
-    if partials is None:
-        values = tl.load(row + experts, allowed, 0.0)
-    else:
-        values = add_partials(partials, experts, allowed, E, logits.dtype.element_ty)
-        tl.store(row + experts, values, allowed)
-    values = tl.where(allowed, values.to(tl.float32), float("-inf"))
+    offsets = tl.program_id(0).to(tl.int64) * (rule.groups * rule.members) + experts
+    return experts, (group < rule.groups) & (member < rule.members), offsets
+
+
+@triton.jit
+def _scores(logits: tl.tensor, allowed: tl.tensor, rule: _Constants) -> tuple[tl.tensor, ...]:
+    """The logits in fp32, and their scores."""
+    values = tl.where(allowed, logits.to(tl.float32), float("-inf"))
     if rule.scoring == "softmax":
         scores = tl.exp(values - tl.max(values, 0))
         scores /= tl.sum(scores, 0)
@@ -99,7 +95,7 @@ def _scores(logits, partials: Partials, rule: _Constants) -> tuple[tl.tensor, ..
         scores = tl.sigmoid(values)
     else:
         scores = tl.sqrt(_softplus(values))
-    return experts, allowed, values, scores
+    return values, scores
 
 
 @triton.jit
@@ -134,10 +130,18 @@ def _by_lane(
 def _route_kernel(
     logits, partials: Partials, bias, padding, ids, weights, rule: _Constants, OVERLAP: tl.constexpr
 ) -> None:
+    """It reads the logits, unless there are `partials` to add up: then it writes them."""
     await_inputs(OVERLAP)
     if padding is not None:
         padded = tl.load(padding + tl.program_id(0))
-    experts, allowed, merits, scores = _scores(logits, partials, rule)
+    experts, allowed, offsets = _lanes(rule)
+    if partials.sums is None:
+        values = tl.load(logits + offsets, allowed, 0.0)
+    else:
+        E: tl.constexpr = rule.groups * rule.members
+        values = add_partials(partials, experts, allowed, E, logits.dtype.element_ty)
+        tl.store(logits + offsets, values, allowed)
+    merits, scores = _scores(values, allowed, rule)
     if bias is not None:  # Otherwise the logits choose: their scores can round to a tie.
         merits = scores + tl.load(bias + experts, allowed, 0.0).to(tl.float32)
     if rule.top_groups < rule.groups:
@@ -158,7 +162,8 @@ def _route_kernel(
 @triton.jit
 def _weigh_kernel(logits, ids, weights, rule: _Constants, OVERLAP: tl.constexpr) -> None:
     await_inputs(OVERLAP)
-    experts, allowed, _logits, scores = _scores(logits, None, rule)
+    experts, allowed, offsets = _lanes(rule)
+    _logits, scores = _scores(tl.load(logits + offsets, allowed, 0.0), allowed, rule)
     picks, _sums = _by_lane(ids, None, experts, allowed, rule)
     by_lane = _weights(scores, picks, rule)
     for slot in range(rule.top_k):
@@ -172,7 +177,8 @@ def _gradient_kernel(
     logits, ids, grad_weights, out, rule: _Constants, OVERLAP: tl.constexpr
 ) -> None:
     await_inputs(OVERLAP)
-    experts, allowed, values, scores = _scores(logits, None, rule)
+    experts, allowed, offsets = _lanes(rule)
+    values, scores = _scores(tl.load(logits + offsets, allowed, 0.0), allowed, rule)
     picks, grad = _by_lane(ids, grad_weights, experts, allowed, rule)
     by_logarithm = tl.where(picks > 0, grad * scores * rule.scale, 0.0)  # of the score
     if rule.renormalize:
@@ -185,8 +191,7 @@ def _gradient_kernel(
         by_logit = by_logarithm * (1.0 - scores)
     else:
         by_logit = by_logarithm * (0.5 * tl.sigmoid(values) / _softplus(values))
-    row = out + tl.program_id(0).to(tl.int64) * (rule.groups * rule.members)
-    tl.store(row + experts, by_logit, allowed)
+    tl.store(out + offsets, by_logit, allowed)
 
 
 def empty_routing(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
@@ -197,7 +202,7 @@ def empty_routing(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
 def route(logits: Tensor, bias: Tensor | None, rule: Rule, gpu: Gpu) -> tuple[Tensor, Tensor]:
     """Contiguous [T, E] -> ids and weights [T, k], best first, for T > 0."""
     ids, weights = empty_routing(logits, rule.top_k)
-    _launch(_route_kernel, rule, gpu, logits, None, bias, None, ids, weights)
+    _launch(_route_kernel, rule, gpu, logits, Partials(), bias, None, ids, weights)
     return ids, weights
 
 
