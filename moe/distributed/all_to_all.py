@@ -46,7 +46,7 @@ def dispatch_and_combine(
 
 
 def _unpermute(permuted: Tensor, rows: Tensor, in_order: bool) -> Tensor:
-    """Sum each token's `rows` [T, k]; one past the last stands for none."""
+    """Sum for each token the `rows` [T, k] of `permuted`. An index past the end adds nothing."""
     terms = F.pad(permuted, (0, 0, 0, 1))[rows]
     return add_in_order(terms.transpose(0, 1)) if in_order else terms.sum(1, dtype=permuted.dtype)
 

@@ -162,7 +162,7 @@ def _trains(tensor: Tensor | None) -> bool:
 
 
 def add_in_order(terms: Tensor) -> Tensor:
-    """`terms.sum(0)`, whose order on a GPU depends on the other dimensions."""
+    """`terms.sum(0)` from first to last. On a GPU, torch's order depends on the other sizes."""
     first, *others = terms.unbind()
     total = first.float()
     for term in others:
@@ -191,7 +191,7 @@ def _all_to_all(rows: Tensor, sent: list[int], received: list[int], group: str) 
 
 
 def _check_first_order() -> None:
-    """A gradient's graph depends on a rank's tokens, so ranks would wait for each other in vain."""
+    """Refuse `create_graph`: ranks would build different graphs, and their collectives hang."""
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         raise RuntimeError(
             "a split MoELayer has no second derivative: leave out create_graph=True, or use a "

@@ -35,13 +35,12 @@ class SplitModule(nn.Module):
         return ()
 
     def cut_by(self, name: str) -> list[Group]:
-        """The group behind each of `cuts(name)`."""
+        """The group of ranks over which each of `cuts(name)` runs."""
         return [self.split.tp for _ in self.cuts(name)]
 
     def stored(self) -> dict[str, Tensor]:
         """Its own parameters, and the buffers that are saved with them."""
-        tensors, unsaved = self._parameters | self._buffers, self._non_persistent_buffers_set
-        return {name: t for name, t in tensors.items() if t is not None and name not in unsaved}
+        return saved_tensors(self)
 
     def gather(self, name: str) -> Tensor:
         """The whole of a parameter. All ranks that hold a part of it call this together."""
@@ -83,7 +82,8 @@ class SplitModule(nn.Module):
         for name, target in targets.items():
             if (key := prefix + name) in state and state[key] is not target:
                 part = own_part(state[key], target, self.cuts(name), key)
-                if (found := getattr(part, "shape", None)) != (shape := shape_of(target)):
+                found, shape = getattr(part, "shape", None), shape_of(target)
+                if found not in (shape, target.shape):  # ZeRO-3 also saves its emptied parameters.
                     found = type(part).__name__ if found is None else list(found)
                     raise RuntimeError(
                         f"size mismatch for {key}, which is {found} in the state dict and "
@@ -154,6 +154,13 @@ class SplitModule(nn.Module):
         self.check_state(state, prefix)
         self._adopt(state, prefix)
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def saved_tensors(module: nn.Module) -> dict[str, Tensor]:
+    # ZeRO-3 keeps the parameters in a dict of its own class, for which `|` loses them.
+    tensors = (*module._parameters.items(), *module._buffers.items())
+    unsaved = module._non_persistent_buffers_set
+    return {name: t for name, t in tensors if t is not None and name not in unsaved}
 
 
 def _watch(module: SplitModule) -> None:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from moe.distributed.split_module import SplitModule
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_gradient_hooks = WeakIdKeyDictionary()  # by parameter, for those that `prepare_for_ddp` has seen
+_gradient_hooks = WeakIdKeyDictionary()  # The hook that `prepare_for_ddp` put on each parameter.
 _REPLICAS = "the ranks that hold the same experts, such as mesh['dp']"
 
 
@@ -68,7 +68,7 @@ def prepare_for_ddp(model: _Model, replicas: "ProcessGroup | DeviceMesh | None" 
 
 
 def install() -> None:
-    """Wrappers tell a module nothing. But they adopt it before they send any of its tensors."""
+    """A wrapper registers a module as its child before it sends any tensor, which a hook sees."""
     register_module_module_registration_hook(_check_adoption)
     register_optimizer_step_pre_hook(_check_optimizer)
 
@@ -86,13 +86,13 @@ def check_deepspeed(module: "SplitModule") -> None:
 
 
 def check_mesh(module: "SplitModule", name: str, mesh: "DeviceMesh") -> None:
-    """For FSDP2, and whatever else makes a DTensor of a parameter."""
+    """Refuse to make a parameter a DTensor, as FSDP2 does, over ranks that already split it."""
     remedy = "first call it on the layer alone, with a mesh of " + _REPLICAS
     _check(module, name, set(mesh.mesh.flatten().tolist()), "fully_shard", remedy)
 
 
 def _average(replicas: Group, summed: int, grad: Tensor) -> Tensor:
-    """The layer has already added up the gradients of `summed` ranks' losses."""
+    """The gradient of the ranks' mean loss. The layer has already added up `summed` of them."""
     count = replicas.size * summed
     return grad if count == 1 else replicas.sum(grad) / count
 
@@ -183,7 +183,7 @@ def _overlap(ranks: set[int], groups: Iterable[Group]) -> list[int]:
 
 
 def _owners(tensors: Iterable[Tensor]) -> list[tuple["SplitModule", str]]:
-    """By identity, since some wrappers are given a bare list of parameters."""
+    """The split module and name of each tensor that has one. Some wrappers get only tensors."""
     known = {t: (module, name) for module in split_modules for name, t in module.stored().items()}
     return [known[tensor] for tensor in tensors if tensor in known]
 

@@ -8,7 +8,7 @@ from moe.ops.linear import invariant_linear
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool) -> Tensor:
-    """`F.linear`, whose library picks the order of each sum by the number of rows, or ours."""
+    """`F.linear`, or for batch invariance our GEMM, since cuBLAS orders its sums by the rows."""
     if not batch_invariant:
         return F.linear(x, weight, bias)
     if (dtype := autocast_dtype(x)) is not None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe import torch_compat
 from moe.activations import Activation
 from moe.distributed.groups import Group, Split
 from moe.distributed.shards import Cut, Cuts, Shard, unwrap, whole_shape
@@ -32,7 +33,8 @@ class ExpertWeights(SplitModule):
     down: Tensor
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
-    _recipe: tuple[torch.dtype, dict[str, Any]] | None = None  # the last `quantize`'s arguments
+    # The dtype and options that the weights were quantised with, if this layer did it.
+    _recipe: tuple[torch.dtype, dict[str, Any]] | None = None
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class ExpertWeights(SplitModule):
         self.activation, self.parts = activation.name, 2 if activation.gated else 1
         self.shapes = (self.count, self.parts * inner, hidden), (self.count, hidden, inner)
         self._format: str | None = None
-        self._dtypes: dict[str, torch.dtype] = {}  # of the quantised weights' buffers
+        self._dtypes: dict[str, torch.dtype] = {}  # What each quantised buffer must stay.
         self._remember()
         for name, sizes in zip(WEIGHTS, self.shapes, strict=True):
             self.add_parameter(name, sizes, **factory)
@@ -67,21 +69,27 @@ class ExpertWeights(SplitModule):
         buffers, dtypes = self._buffers, self._dtypes
         if self._held and all(buffers[n] is t and t.dtype == dtypes[n] for n, t in self._held):
             return self._quantized
-        # Offloading hooks and functional_call swap buffers unseen. The old ones must not live on.
-        if not torch.compiler.is_compiling():
-            self._held, self._quantized = (), ()
-            if left := quantized_state.left_behind(
-                buffers, {n: ref() for n, ref in self._own.items()}
-            ):
-                raise ValueError(
-                    f"the layer's {left[0]} does not belong to the weights that it was given: "
-                    + AS_SAVED
-                )
-        return self._wrap_buffers()
+        if torch.compiler.is_compiling():
+            return self._wrap_buffers()
+        # accelerate and functional_call swap buffers without telling the module.
+        own = {name: reference() for name, reference in self._own.items()}
+        if left := quantized_state.left_behind(buffers, own):
+            raise ValueError(
+                f"the layer's {left[0]} belongs to other weights than those given: {AS_SAVED}"
+            )
+        weights = self._wrap_buffers()
+        if self._held and can_read(self.down):  # Only the first such call waits for this.
+            self._check_scales(weights)
+        self._held, self._quantized = (), ()  # The old buffers must not live on.
+        return weights
 
     def set_weights(self, gate_up: Weight, down: Weight) -> None:
         """Take this rank's weights, without copying them."""
         self._check_weights(gate_up, down)
+        self._check_scales((gate_up, down))
+        self._hold(gate_up, down)
+
+    def _hold(self, gate_up: Weight, down: Weight) -> None:
         trained = [self._trains(name) for name in WEIGHTS]
         for name in (*WEIGHTS, *self._dtypes):
             if hasattr(self, name):
@@ -110,12 +118,12 @@ class ExpertWeights(SplitModule):
                 )
             recipe: Any = self.down.dtype, options
             plain = {name: getattr(self, name).detach() for name in WEIGHTS}
-            self.set_weights(*(self._quantize(n, w, format, options) for n, w in plain.items()))
+            self._hold(*(self._quantize(n, w, format, options) for n, w in plain.items()))
             self._recipe = recipe
         elif (source := get_format(format).source) and source.name == self._format:
             # A conversion goes weight by weight, so each rank can convert its own part.
             recipe = self._recipe
-            self.set_weights(*(quantize(w, format, **options) for w in self._wrap_buffers()))
+            self._hold(*(quantize(w, format, **options) for w in self._wrap_buffers()))
             self._recipe = recipe
         elif get_format(format).name != self._format or options:
             raise ValueError(
@@ -144,7 +152,7 @@ class ExpertWeights(SplitModule):
         if field in ("_input_scale", "format"):
             return ()
         whole = name == "down_bias" or field == "_global_scales"
-        if field in ("_scales", "_zeros"):  # One scale for a whole dimension is every rank's.
+        if field in ("_scales", "_zeros"):  # A scale that spans a dimension is not cut along it.
             quantized = self.weights()[WEIGHTS.index(weight)]
             whole = as_projection(quantized).block[by_width.dim - 1] == 0
             if getattr(self, name).shape[by_width.dim] % by_width.parts:
@@ -186,6 +194,11 @@ class ExpertWeights(SplitModule):
                 )
         gather_experts(gate_up, down, self.activation)
 
+    def _check_scales(self, weights: Sequence[Weight]) -> None:
+        for name, weight in zip(WEIGHTS, weights, strict=True):
+            if isinstance(weight, QuantizedWeight):
+                weight.check_scales(name, self.split.ep_rank * self.count)
+
     def _wrap_buffers(self) -> tuple[QuantizedWeight, ...]:
         if self._format is None:
             return ()
@@ -199,7 +212,7 @@ class ExpertWeights(SplitModule):
         return tuple(quantized_state.wrap(self._buffers, name, self._format) for name in WEIGHTS)
 
     def _remember(self) -> None:
-        """Write the format's buffer, and wrap the others once: on every call it costs too much."""
+        """Write the format's buffer, and cache the `QuantizedWeight`s, which are slow to build."""
         old: Any = self._buffers.pop("format", None)
         self._non_persistent_buffers_set.discard("format")
         if self._format is not None:  # ZeRO-3 saves nothing but parameters and buffers.
@@ -309,8 +322,11 @@ class ExpertWeights(SplitModule):
         local[name] = quantized_state.join_rows(local[name], format)
         weight = quantized_state.wrap(local, name, format)
         if weight.shape == whole_shape(self.shapes[WEIGHTS.index(name)], cuts):
+            weight.check_scales(key)  # Checking the whole makes all ranks refuse it together.
             for cut in cuts:
                 weight = weight.shard(*cut)
+        else:
+            weight.check_scales(key, self.split.ep_rank * self.count)
         return weight
 
     def _has_room(self, weights: Sequence[QuantizedWeight]) -> bool:
@@ -325,8 +341,15 @@ class ExpertWeights(SplitModule):
         """Buffers that fit stay where they are, since a CUDA graph may hold their addresses."""
         if not self._has_room(weights):
             empty = partial(torch.empty_like, device=self.down.device)
-            self.set_weights(*(weight.map(empty, with_input_scale=True) for weight in weights))
+            self._hold(*(weight.map(empty, with_input_scale=True) for weight in weights))
 
     def check_not_under_fsdp(self, remedy: str) -> None:
         if any(hasattr(parameter, "to_local") for parameter in self.parameters()):
             raise ValueError(f"FSDP holds the experts' weights in pieces: {remedy}")
+
+
+def can_read(buffer: Tensor) -> bool:
+    """Whether the host may read a buffer's values now: no transform or capture is under way."""
+    if type(buffer) is not Tensor or torch_compat.operators_are_watched():
+        return False
+    return not (buffer.is_cuda and torch.cuda.is_current_stream_capturing())

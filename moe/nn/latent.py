@@ -32,7 +32,7 @@ class LatentProjections(SplitModule):
         **factory: Any,
     ) -> None:
         super().__init__(split)
-        self._norm_eps = repr(norm_eps)  # As text, for the same reason as the router's rule.
+        self._norm_eps = repr(norm_eps)  # As text, since torch.compile makes a float symbolic.
         for name, shape in (("down", (width, hidden_size)), ("up", (hidden_size, width))):
             self.add_parameter(name, shape, **factory)
             self.add_parameter(f"{name}_bias", shape[:1] if bias else None, **factory)
@@ -40,7 +40,7 @@ class LatentProjections(SplitModule):
         self.reset_parameters()
 
     def forward(self, x: Tensor, back: bool = False) -> Tensor:
-        """[T, H] -> [T, L], or `back`. Both ways are calls of the module, which hooks can see."""
+        """[T, H] -> [T, L], or the reverse with `back`. Offloading hooks see only `forward`."""
         share = self.split.token_group.share
         if not back:
             return linear(x, share(self.down), share(self.down_bias), self.batch_invariant)

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from moe.activations import get_activation
 from moe.distributed.all_to_all import dispatch_and_combine
 from moe.distributed.groups import Group, make_split
-from moe.distributed.split_module import SplitModule, check_count, check_number
+from moe.distributed.split_module import SplitModule, check_count, check_number, saved_tensors
 from moe.formats.registry import PLAIN
 from moe.hf.checkpoint import load
 from moe.hf.config import keywords
 from moe.inputs import Rule
 from moe.nn import loaders, peft_base
 from moe.nn.call import flatten_call
+from moe.nn.expert_load import NO_GRADIENT, check_kept
 from moe.nn.latent import LatentProjections
 from moe.nn.routed_experts import RoutedExperts
 from moe.nn.router import Router, RouterOutput, RouterStats
@@ -82,7 +83,7 @@ class MoELayer(nn.Module):
             has its own.
     """
 
-    _version = 1  # of the state dict
+    _version = 1  # The state dict records this version.
     model_type: str | None = None  # the family in transformers, if a config named one
     _strict = False  # True during this layer's own `load_state_dict(strict=True)`
 
@@ -334,13 +335,14 @@ class MoELayer(nn.Module):
 
     def _keep(self, stats: RouterStats | None) -> None:
         """A pass that checkpointing repeats is not kept: that would hold on to its activations."""
-        if torch.compiler.is_compiling() or not in_backward():
+        if torch.compiler.is_compiling():
+            if stats is not None and stats.z_loss.requires_grad:
+                check_kept(stats.token_counts)
+            self.stats = stats
+        elif not in_backward():
             self.stats = stats
         elif stats and self.stats and stats.z_loss.requires_grad > self.stats.z_loss.requires_grad:
-            raise RuntimeError(
-                "layer.stats had no gradient, since reentrant checkpointing runs the layer under "
-                "no_grad: pass use_reentrant=False, or use return_stats in place of keep_stats"
-            )
+            raise RuntimeError(NO_GRADIENT)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"stats": None}  # An autograd graph cannot be copied.
@@ -375,7 +377,7 @@ class MoELayer(nn.Module):
         }
         if self._strict and len(parts) == len(list(self.children())):
             given = state.keys() - {"router.weight_remainder"}
-            keys |= (self._parameters | self._buffers).keys() - self._non_persistent_buffers_set
+            keys |= saved_tensors(self).keys()  # A subclass may have some of its own.
             for kind, wrong in (("Missing", keys - given), ("Unexpected", given - keys)):
                 if wrong:
                     raise RuntimeError(

@@ -16,7 +16,7 @@ from moe.functional import fused_experts, warmup_experts
 from moe.inputs import LoRA
 from moe.nn import loaders
 from moe.nn.dense import autocast_dtype
-from moe.nn.expert_weights import ExpertWeights
+from moe.nn.expert_weights import ExpertWeights, can_read
 from moe.nn.quantized_state import WEIGHTS
 
 FACTORS = ("gate_up_lora_a", "gate_up_lora_b", "down_lora_a", "down_lora_b")
@@ -155,11 +155,8 @@ class RoutedExperts(ExpertWeights):
             return False
         if not self._alpha_is_stale() or (buffer := self.lora_alpha).is_meta:
             return True
-        if type(buffer) is not Tensor or torch_compat.operators_are_watched():
-            return False
-        # DDP writes to every buffer before every pass.
-        is_new = buffer is not self._alpha_source[0]
-        return not buffer.is_cuda or (is_new and not torch.cuda.is_current_stream_capturing())
+        # DDP writes to every buffer before every pass, which must not make the host wait.
+        return can_read(buffer) and (not buffer.is_cuda or buffer is not self._alpha_source[0])
 
     def _set_alpha(self, alpha: float, device: torch.device | None = None) -> None:
         """In place if that can be, since a state dict or a compiled graph may hold the buffer."""

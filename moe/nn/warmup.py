@@ -14,12 +14,12 @@ _MANY_TOKENS = 32768
 
 @torch.no_grad()
 def compile_kernels(layer: "MoELayer", **limits: Any) -> None:
-    """`limits` are `warmup_experts`' `max_tokens` and `training`."""
+    """Compile every part's kernels, within `warmup_experts`' `max_tokens` and `training`."""
     layer.experts.check_not_under_fsdp("call unshard() before warmup()")
     weight = layer.experts.down
     dtype = layer.router.layer_dtype if layer.experts.format else weight.dtype
     most = (limits["max_tokens"] or _MANY_TOKENS) if layer.batch_invariant else 1
-    # The batch-invariant dense GEMM has a tile for few rows, for more, and for many.
+    # The batch-invariant dense GEMM picks one of three tiles by the number of rows.
     for tokens in {1, min(most, 512), most}:
         x = weight.new_zeros(tokens, layer.hidden_size, dtype=autocast_dtype(weight) or dtype)
         ids, weights, _ = layer.router.compile_kernels(x, limits["training"])

@@ -217,13 +217,18 @@ def under_deepspeed(world):
         engine(part, {})
     assert_same_parameters(whole, part)
 
+    torch.manual_seed(0)
     saved = with_lora(make_layer(dtype=torch.bfloat16).quantize("int4"), alpha=0.7)
     stage_3 = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}
     expected, config = (
         saved(x.bfloat16()),
         {"zero_optimization": stage_3, "bf16": {"enabled": True}},
     )
-    engine(saved, config).save_16bit_model(world.folder)
+    other = engine(with_lora(make_layer(dtype=torch.bfloat16).quantize("int4")), config)
+    engine(saved, config).save_checkpoint(world.folder)
+    dist.barrier()
+    other.load_checkpoint(world.folder)
+    other.save_16bit_model(world.folder)
     dist.barrier()
     loaded = make_layer(dtype=torch.bfloat16)
     loaded.load_state_dict(torch.load(world.folder / "pytorch_model.bin"))

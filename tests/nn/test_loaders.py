@@ -184,6 +184,9 @@ def test_dcp_keeps_what_fsdp_rounded_off_the_router(tmp_path):
     assert torch.equal(by_dcp(layer, state, tmp_path).router.weight, weight)
 
 
+UNSET = torch.full((4, 1, 1), torch.nan)
+
+
 def changed(state, key, value=None):
     return {name: t for name, t in (state | {key: value}).items() if t is not None}
 
@@ -198,6 +201,7 @@ def changed(state, key, value=None):
         ("plain", "qlora", "experts.lora_alpha", torch.tensor(torch.nan), "finite"),
         ("plain", "qlora", "shared.down", torch.ones(3), "size mismatch for .*shared.down"),
         ("plain", "qlora", "experts.down_scales", None, "down_scales"),
+        ("fp8", "fp8", "experts.down_scales", UNSET, "down.* expert 0|expert 0.*down"),
         ("plain", "fp8", "experts.format", None, r"first quantize\(\)"),
         ("plain", "plain", "experts.down", torch.ones(4, 64, 32).char(), "quantised weights"),
         ("zeros", "int4", "experts.format", None, "unlike this int4"),
@@ -219,6 +223,17 @@ def test_a_refused_state_dict_changes_nothing(own, saved, key, value, message, p
 def test_a_strict_load_checks_the_keys_first(key, value, message):
     layer, state = build("plain"), changed(build("qlora").state_dict(), key, value)
     assert_refused(layer, lambda: layer.load_state_dict(state), f"{message} key")
+
+
+def test_unset_scales_are_refused_wherever_they_come_in(tmp_path):
+    layer, source = build("fp8"), build("fp8")
+    source.experts.down_scales[2] = torch.nan
+    weights, state = source.experts.weights(), source.state_dict()
+    assert_refused(layer, lambda: layer.experts.set_weights(*weights), "expert 2")
+    assert_refused(layer, lambda: by_functional_call(layer, state, tmp_path), "expert 2")
+    for load in (by_accelerate, by_dcp):
+        with pytest.raises(ValueError, match="expert 2"):
+            load(build("fp8"), state, tmp_path)(tokens())
 
 
 @pytest.mark.parametrize("own", ["plain", "other qlora"])

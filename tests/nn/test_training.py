@@ -122,10 +122,11 @@ def test_a_checkpointed_batch_counts_once(wrap, plain):
     assert layer.router.selection_bias.tolist() == [0, 0.25, 0, -0.25]
 
 
-def test_kept_stats_refuse_reentrant_checkpointing(plain):
+@pytest.mark.parametrize("wrap", [lambda f: f, COMPILE], ids=["eager", "compiled"])
+def test_kept_stats_refuse_reentrant_checkpointing(wrap, plain):
     layer = make_layer(keep_stats=True)
     with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        gradients(layer, torch.randn(5, 64), checkpointed(layer, reentrant=True))
+        gradients(layer, torch.randn(5, 64), checkpointed(wrap(layer), reentrant=True))
 
 
 def test_the_selection_bias_follows_the_load_since_the_last_update(plain):

@@ -64,7 +64,7 @@ def use_in_torchtitan(target: Any) -> None:
 
 
 def _check_kinds(outer: type, inner: type) -> None:
-    """A subclass, such as a low-precision converter's, has maths of its own."""
+    """Refuse subclasses, such as a low-precision converter's, since their maths differs."""
     known = RoutedExperts, FusedRoutedExperts, GroupedExperts, GptOssGroupedExperts
     for kind in (outer, inner):
         if kind not in known:
@@ -75,7 +75,7 @@ def _check_kinds(outer: type, inner: type) -> None:
 
 
 def _run(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """In bfloat16, as torchtitan's own experts are."""
+    """Run the experts in bfloat16, as torchtitan runs its own."""
     if isinstance(experts, GptOssGroupedExperts):
         gate_up, down = _local(experts.mlp1_weight_EGD), _local(experts.mlp2_weight_EDF)
         mesh: Any = getattr(experts.mlp1_weight_EGD, "device_mesh", None)
