@@ -74,7 +74,8 @@ def install() -> None:
 
 
 def check_deepspeed(module: "SplitModule") -> None:
-    ranks = _ranks(torch_compat.group_of_deepspeed() or dist.group.WORLD)
+    group: Any = torch_compat.group_of_deepspeed() or dist.group.WORLD
+    ranks = _ranks(group)
     remedy = (
         "use DistributedDataParallel(moe.prepare_for_ddp(model)) or, if those ranks see the same "
         f"tokens, pass an mpu whose data-parallel group is {_REPLICAS}"

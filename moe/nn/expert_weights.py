@@ -33,6 +33,9 @@ class ExpertWeights(SplitModule):
     down: Tensor
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
+    _quantized: tuple[QuantizedWeight, ...]
+    _held: tuple[tuple[str, Tensor], ...]  # The buffers that `_quantized` wraps.
+    _own: dict[str, weakref.ref[Tensor]]  # The same, but kept after a loader has swapped them.
     # The dtype and options that the weights were quantised with, if this layer did it.
     _recipe: tuple[torch.dtype, dict[str, Any]] | None = None
 
@@ -66,7 +69,8 @@ class ExpertWeights(SplitModule):
         """This rank's `gate_up` and `down`, as `fused_experts` takes them."""
         if self._format is None:
             return self.gate_up, self.down
-        buffers, dtypes = self._buffers, self._dtypes
+        buffers: Any = self._buffers
+        dtypes = self._dtypes
         if self._held and all(buffers[n] is t and t.dtype == dtypes[n] for n, t in self._held):
             return self._quantized
         if torch.compiler.is_compiling():

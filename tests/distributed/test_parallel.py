@@ -20,7 +20,7 @@ CASES = [
         marks=[
             pytest.mark.xdist_group(f"{size}_ranks"),
             *[titan.NEEDED] * (case in titan.CASES),
-            *[tools.NEEDS_DEEPSPEED] * (case is tools.under_deepspeed),
+            *tools.NEEDS_DEEPSPEED * (case is tools.under_deepspeed),
         ],
     )
     for size, meshes in ranks.CASES.items()

@@ -32,7 +32,11 @@ from tests.support.oracle import EVERYTHING, assert_close, make_layer
 
 FULL = StateDictOptions(full_state_dict=True)
 FROM_RANK_0 = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
-NEEDS_DEEPSPEED = pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed")
+# Where DeepSpeed is installed, accelerate imports it too. So CI gives it a check of its own.
+NEEDS_DEEPSPEED = [
+    pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed"),
+    pytest.mark.may_skip,
+]
 
 
 def clipping(world):
