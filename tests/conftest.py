@@ -29,6 +29,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise walk all that the tests have imported.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton 3.9 reports the objects that are never collected as leaks.
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return _failed_if_skipped((yield), collector)

@@ -83,7 +83,7 @@ def backward_tiles(
 
 
 def run_by_token(
-    launcher: Callable[..., Result], by_token: tuple[Tensor, ...], fixed: tuple[Any, ...]
+    launcher: Callable[..., Result], by_token: tuple[Tensor | None, ...], fixed: tuple[Any, ...]
 ) -> Result:
     """`launcher(*by_token, *fixed, gpu)`, for matrices that have a row for each token."""
     arguments = Arguments(by_token, fixed)
@@ -131,7 +131,7 @@ def _launch_all(tokens: int, x: Tensor, routing: Routing, experts: Experts, trai
 
 
 def _launch(
-    by_token: tuple[Tensor, ...],
+    by_token: tuple[Tensor | None, ...],
     fixed: tuple[Any, ...],
     settings: tuple[Callable[..., Result], Gpu],
 ) -> Result:

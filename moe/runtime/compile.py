@@ -2,10 +2,11 @@
 
 import hashlib
 import os
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -16,6 +17,7 @@ import triton
 from moe.runtime.launch import COMPILING, INTERPRETED, build, diverted, load
 from moe.runtime.versions import LAUNCHER_IS_SHARED
 from moe.tiles.gpu import Gpu
+from moe.torch_compat import find
 
 _MOST_THREADS = 16  # About a sixth of a compilation holds the GIL, so more would only wait.
 
@@ -52,7 +54,7 @@ def compile_in_threads(prepare_thread: Callable[[], object] | None = None) -> It
     def start(kernel: Any, grid: tuple[int, ...], options: dict[str, Any], *args: Any) -> None:
         kernel.run(*args, grid=grid, warmup=True, **options)
 
-    with COMPILING, _threads(prepare_thread) as pool, ExitStack() as stack:
+    with COMPILING, _front_ends_in_turn(), _threads(prepare_thread) as pool, ExitStack() as stack:
         try:
             stack.enter_context(triton.AsyncCompileMode(pool, ignore_errors=True))
         except (AttributeError, TypeError, RuntimeError):  # It has changed, or is already on.
@@ -60,6 +62,22 @@ def compile_in_threads(prepare_thread: Callable[[], object] | None = None) -> It
         else:
             stack.enter_context(diverted(start))
         yield
+
+
+def _front_ends_in_turn() -> AbstractContextManager[Any]:
+    """Triton's front end is Python, so threads that share the GIL would all finish it late.
+
+    Taking turns lets the first kernels go on to the stages that run side by side.
+    """
+    generator, turn = find("triton.compiler.code_generator"), threading.RLock()
+    if (stock := getattr(generator, "ast_to_ttir", None)) is None:
+        return nullcontext()
+
+    def in_turn(*args: Any, **options: Any) -> Any:
+        with turn:
+            return stock(*args, **options)
+
+    return patch.object(generator, "ast_to_ttir", in_turn)
 
 
 def _threads(prepare: Callable[[], object] | None = None) -> ThreadPoolExecutor:
@@ -114,7 +132,7 @@ def listing(gpu: Gpu) -> Iterator[dict[str, Callable[[], Any]]]:
         name = f"{function.__module__} {function.__name__} {key}"
         kernels.setdefault(hashlib.sha256(name.encode()).hexdigest(), compile)
 
-    deferring = {} if do_compile is None else {"_do_compile": defer}
+    deferring: dict[str, Any] = {} if do_compile is None else {"_do_compile": defer}
     with compile_only(gpu), patch.multiple(jit, run=never_launch, **deferring):
         yield kernels
 

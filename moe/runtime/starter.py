@@ -69,6 +69,7 @@ def _past_wrappers(binary: Any) -> Starter | None:
             return None
         start = inspect.getclosurevars(start).nonlocals["launcher"]
     head = binary.function, run.launch_cooperative_grid, run.launch_pdl
+    handles: tuple[Any, ...]
     if LAUNCHER_IS_SHARED:
         types = run.arg_annotations, run.kernel_signature
         handles = *head, binary.packed_metadata, *_NO_HOOKS, *_NO_SCRATCH, *types
