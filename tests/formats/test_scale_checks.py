@@ -10,8 +10,9 @@ import moe
 from moe.formats.registry import FORMATS
 from moe.formats.scale_checks import shared_input_scale
 from moe.reference import relative_error
+from tests.formats.test_kernels import NATIVE, needs_fp8_units
 from tests.support.cases import HERE, make_case
-from tests.support.tiles import covering, usable
+from tests.support.tiles import covering
 
 QUANTIZED = [name for name, format in FORMATS.items() if format.scaling]
 UNSET = [math.nan, math.inf, 0.0, torch.finfo(torch.float32).min]
@@ -75,16 +76,14 @@ def test_experts_share_the_largest_input_scale_that_is_set(scales, shared):
     assert shared_input_scale(torch.tensor(scales)).tolist() == [shared]
 
 
-@pytest.mark.skipif(not HERE.has_fp8, reason="needs fp8 units")
+@needs_fp8_units
 @pytest.mark.parametrize("value", UNSET)
 def test_under_an_unset_input_scale_each_token_gets_its_own(device, value):
     case, scale = make_case(device, format="fp8_tensor"), torch.tensor([value], device=device)
     gate_up, down = (replace(weight, input_scale=scale) for weight in (case.gate_up, case.down))
-    tiles = {
-        name: next(t for t in usable(name, case.shape, 5, HERE) if t.sorts and not t.widen)
-        for name in ("up", "down")
-    }
+    tiles = {"up": NATIVE, "down": NATIVE}
     out = replace(case, gate_up=gate_up, down=down).run_tiles(tiles)
+    assert torch.equal(out, case.run_tiles(tiles))
     assert relative_error(out, case.expected()) < case.tolerance
 
 
