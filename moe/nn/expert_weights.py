@@ -354,6 +354,6 @@ class ExpertWeights(SplitModule):
 
 def can_read(buffer: Tensor) -> bool:
     """Whether the host may read a buffer's values now: no transform or capture is under way."""
-    if type(buffer) is not Tensor or torch_compat.operators_are_watched():
+    if type(buffer) not in (Tensor, nn.Parameter) or torch_compat.operators_are_watched():
         return False
     return not (buffer.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe import torch_compat
 from moe.activations import Activation
@@ -163,10 +163,12 @@ class RoutedExperts(ExpertWeights):
         self._alpha, buffer = repr(float(alpha)), self._buffers.get("lora_alpha")
         device = device or self.lora_alpha.device
         with torch.inference_mode(False):
-            usable = buffer is not None and buffer.dtype == torch.float64
+            usable = isinstance(buffer, nn.Parameter) and buffer.dtype == torch.float64
             if buffer is None or not usable or buffer.device != device or buffer.is_inference():
-                buffer = torch.empty((), dtype=torch.float64, device=device)
-                self.register_buffer("lora_alpha", buffer)
+                # It is a buffer of this class, since torch.compile takes a plain fp64 scalar on the
+                # CPU for a Python float, and then traces everything a second time.
+                empty = torch.empty((), dtype=torch.float64, device=device)
+                self.register_buffer("lora_alpha", buffer := nn.Parameter(empty, False))
             buffer.fill_(alpha)
         self._alpha_source = buffer, torch_compat.write_count(buffer)
 
@@ -206,7 +208,10 @@ class RoutedExperts(ExpertWeights):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _ADAPTERS and not self.lora_rank:
             raise ValueError(f"the layer has no adapters, and would ignore {name}: {_AS_SAVED}")
-        super().__setattr__(name, value)
+        if name == "lora_alpha":
+            self.register_buffer(name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         alpha = repr(self.alpha)

@@ -298,6 +298,14 @@ def test_a_quantised_meta_layer_gets_the_usual_first_values(format, options):
         assert_close(layer.state_dict(), expected, 0)
 
 
+def test_alpha_stays_a_buffer_that_is_exported_and_never_trains():
+    layer, x = build("lora", dtype=torch.float32).requires_grad_(), torch.randn(5, 64)
+    layer.experts.lora_alpha = layer.experts.lora_alpha.to("cpu")
+    assert not layer.get_buffer("experts.lora_alpha").requires_grad
+    assert "experts.lora_alpha" not in dict(layer.named_parameters())
+    assert_close({"out": torch.export.export(layer, (x,)).module()(x)}, {"out": layer(x)})
+
+
 def test_to_empty_keeps_the_format_and_alpha():
     buffers = dict(build("qlora", device="meta").to_empty(device="cpu").named_buffers())
     assert bytes(buffers["experts.format"].tolist()) == b"int4"
