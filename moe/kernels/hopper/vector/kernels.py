@@ -150,8 +150,12 @@ def _chunks(w: Matrix, context: PassContext) -> Chunks:
     widen, gain, by_lane = pairs or Pairs(None, 1.0)
     groups = cdiv(reach, group) if group else 0
     return Chunks(
-        *map(tl.constexpr, (format.bits, format.chunk)),
-        unpack,
-        widen,
-        *map(tl.constexpr, (gain, by_lane, groups, group >= 4 * format.chunk)),
+        bits=tl.constexpr(format.bits),
+        length=tl.constexpr(format.chunk),
+        unpack=unpack,
+        widen=widen,
+        gain=tl.constexpr(gain),
+        by_lane=tl.constexpr(by_lane),
+        groups=tl.constexpr(groups),
+        scales_sums=tl.constexpr(group >= 4 * format.chunk),
     )
