@@ -10,6 +10,7 @@ from moe.runtime.launch import cdiv, launch, size
 from moe.tiles.gpu import Gpu
 
 _COLUMNS = 1024
+_REGISTERS = 128  # Left alone, ptxas keeps to 32, and so waits for the rows in several turns.
 
 
 @triton.jit
@@ -25,13 +26,13 @@ def _combine_kernel(
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    await_inputs(OVERLAP)
     column_blocks = tl.cdiv(width, COLUMNS)
     # Last token first: its rows are the last that each expert wrote, and the likeliest in L2.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     token = program // column_blocks
     columns = program % column_blocks * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros([COLUMNS], tl.float32)
+    # The routing and the plan were complete before the last GEMM let this kernel start.
+    places, gates = (), ()
     for slot in tl.static_range(TOP_K):
         pair = token * TOP_K + slot
         if position is None:
@@ -39,15 +40,19 @@ def _combine_kernel(
             row = tl.where((expert >= 0) & (expert < E), pair, -1)
         else:
             row = tl.load(position + pair)
-        values = tl.load(
-            rows + row.to(tl.int64) * width + columns, (columns < width) & (row >= 0), 0.0
-        )
+        places += (row,)  # type: ignore[assignment]
+        if topk_weights is not None:  # The weight of an absent expert may be anything, even NaN.
+            gate = tl.load(topk_weights + pair).to(tl.float32)
+            gates += (tl.where(row >= 0, gate, 0.0),)  # type: ignore[assignment]
+    await_inputs(OVERLAP)
+    total = tl.zeros([COLUMNS], tl.float32)
+    for slot in tl.static_range(TOP_K):
+        start = rows + places[slot].to(tl.int64) * width
+        values = tl.load(start + columns, (columns < width) & (places[slot] >= 0), 0.0)
         if topk_weights is None:
             total += values.to(tl.float32)
-        else:  # The weight of an absent expert may be anything, even NaN.
-            total += values.to(tl.float32) * tl.where(
-                row >= 0, tl.load(topk_weights + pair).to(tl.float32), 0.0
-            )
+        else:
+            total += values.to(tl.float32) * gates[slot]
     tl.store(out + token.to(tl.int64) * width + columns, total, columns < width)
 
 
@@ -63,5 +68,6 @@ def combine(
     (tokens, top_k), width = plan.ids.shape, rows.shape[1]
     out = rows.new_empty(tokens, width) if out is None else out
     args = (rows, plan.ids, plan.position, topk_weights, out, size(width), experts, top_k, _COLUMNS)
-    launch(_combine_kernel, (tokens * cdiv(width, _COLUMNS),), gpu, *args)
+    options = {"maxnreg": _REGISTERS} if gpu.capability else {}
+    launch(_combine_kernel, (tokens * cdiv(width, _COLUMNS),), gpu, *args, **options)
     return out

@@ -1,4 +1,4 @@
-"""A dense product that sums straight along the depth, so that a row's bits ignore the batch."""
+"""A dense product that sums straight along K, so that a row's bits ignore the batch."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""Dependent launch: a kernel starts while the one before is ending."""
+"""Programmatic dependent launch (PDL): a kernel starts while the one before is ending."""
 
 import triton
 import triton.language as tl
@@ -8,8 +8,8 @@ import triton.language as tl
 def await_inputs(OVERLAP: tl.constexpr) -> None:
     """Wait for the previous kernel's results, then let the next kernel start loading.
 
-    In that order, so that a pass's second GEMM may read the ids and the plan before its own wait:
-    they were complete when the first GEMM let it start.
+    In that order, so that the kernels after a pass's first GEMM may read the routing and the plan
+    before their own wait: those were complete when the first GEMM let it start.
     """
     if OVERLAP:
         tl.inline_asm_elementwise(

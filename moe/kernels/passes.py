@@ -16,9 +16,9 @@ from moe.kernels.grad_bias import bias_gradient
 from moe.kernels.grad_frozen import through_frozen
 from moe.kernels.grad_hidden import through_activation
 from moe.kernels.grad_weight import weight_gradient
-from moe.kernels.prepare import handed_group
+from moe.kernels.prepare import handed_group, quantizing_for
 from moe.kernels.schedule import PassContext
-from moe.kernels.sort import Plan, sort_by_expert
+from moe.kernels.sort import Plan, sort_by_expert, sorts_in_one_launch
 from moe.kernels.up import project_up
 from moe.tiles.gpu import Gpu
 from moe.tiles.tile import Tile, Tiles
@@ -42,12 +42,15 @@ def forward(
     """
     up, down = tiles["up"], tiles["down"]
     shape = experts.shape(routing.ids.shape[1])
+    job = None
     if plan is None and up.sorts:
-        plan = sort_by_expert(routing.ids, shape.num_experts, up.block_m, down.block_m, gpu)
+        if handed_group(experts.gate_up, up) and sorts_in_one_launch(routing.ids):
+            job = quantizing_for(x, experts.gate_up, up, gpu)
+        plan = sort_by_expert(routing.ids, shape.num_experts, up.block_m, down.block_m, gpu, job)
     elif plan is None:
         plan = Plan(routing.ids)
     context = PassContext(plan, shape, gpu)
-    hidden = _hidden(x, experts, context, tiles, saved)
+    hidden = _hidden(x, experts, context, tiles, saved, None if job is None else job.out)
     if down.kind.combines:
         return project_and_combine(hidden, experts.down, routing.topk_weights, context, down, out)
     rows = project_down(hidden, experts.down, x.dtype, context, down)
@@ -58,12 +61,18 @@ def forward(
 
 
 def _hidden(
-    x: Tensor, experts: Experts, context: PassContext, tiles: Tiles, saved: Tensor | None
+    x: Tensor,
+    experts: Experts,
+    context: PassContext,
+    tiles: Tiles,
+    saved: Tensor | None,
+    fp8: Rows | None,
 ) -> Rows:
     weights, activation, tile = experts.gate_up, experts.activation, tiles["up"]
     if experts.gate_up_lora is not None:
         whole = replace(context.shape, intermediate_size=weights.shape[1], gated=False)
-        rows = project_up(x, weights, IDENTITY, context._replace(shape=whole), tile, out=saved).data
+        unfused = context._replace(shape=whole)
+        rows = project_up(x, weights, IDENTITY, unfused, tile, out=saved, fp8=fp8).data
         lora.add_low_rank(x, experts.gate_up_lora, rows, context, gathers=True)
         return Rows(lora.activate(rows, activation, experts.interleaved, context))
     group = handed_group(experts.down, tiles["down"]) if experts.down_lora is None else 0
@@ -71,7 +80,15 @@ def _hidden(
         activation = activation._replace(rounding=x.dtype)
     interleaved = experts.interleaved
     return project_up(
-        x, weights, activation, context, tile, interleaved=interleaved, group=group, saved=saved
+        x,
+        weights,
+        activation,
+        context,
+        tile,
+        interleaved=interleaved,
+        group=group,
+        saved=saved,
+        fp8=fp8,
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from moe.formats.base import Projection
 from moe.formats.device.operands import Matrix, Rows
 from moe.formats.fp8 import DTYPES as FP8_DTYPES
-from moe.kernels.quantize import quantize_rows
+from moe.kernels.quantize import Quantizing, plan_quantizing, quantize_rows
 from moe.runtime.launch import size
 from moe.tiles.counts import reorders_activations
 from moe.tiles.gpu import Gpu
@@ -34,8 +34,8 @@ def prepare(a: Rows, weights: Projection, parts: int, tile: Tile, gpu: Gpu) -> t
     """Quantise `a` if the tile needs it so and it is not yet, and describe the weights."""
     format, values, scales, bias = weights[:4]
     group = fp8_group(weights, tile)
-    if group:
-        a = _as_fp8(a, weights, group, reorders_activations(tile, format), gpu)
+    if group and a.scales is None:
+        a = quantize_rows(quantizing_for(a.data, weights, tile, gpu), gpu)
     if values.dtype in FP8_DTYPES:
         if values.dtype != gpu.fp8_dtype or not (group or gpu.has_fp8):
             values = values.view(torch.int8)  # Triton refuses a pointer to a type the GPU lacks.
@@ -67,17 +67,17 @@ def prepare(a: Rows, weights: Projection, parts: int, tile: Tile, gpu: Gpu) -> t
     )
 
 
-def _as_fp8(a: Rows, weights: Projection, group: int, by_lane: bool, gpu: Gpu) -> Rows:
+def quantizing_for(source: Tensor, weights: Projection, tile: Tile, gpu: Gpu) -> Quantizing:
+    """The job that gives a tile with an `fp8_group` its activations."""
     stored, dtype = weights.values.dtype, gpu.fp8_dtype
     if stored == torch.float8_e4m3fnuz and dtype != stored:
         raise ValueError(
             f"the weights are {stored}, which {gpu.name} does not multiply: pass {dtype} weights"
         )
-    if a.scales is not None:
-        return a
     # A static scale is meant for the weights' type, and e4m3fnuz has half the range of e4m3fn.
     static = weights.input_scale, 1 + (stored != dtype)
-    return quantize_rows(a.data, group, dtype, gpu, *static, by_lane)
+    by_lane = reorders_activations(tile, weights.format)
+    return plan_quantizing(source, fp8_group(weights, tile), dtype, *static, by_lane)
 
 
 def _widening(weights: Projection, scales: Tensor, tile: Tile, gpu: Gpu) -> tuple[Any, ...]:

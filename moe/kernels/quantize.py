@@ -1,5 +1,7 @@
 """Activations to fp8, with one scale for each row's group of channels."""
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -44,39 +46,49 @@ def _to_static_fp8(
     return codes, scales
 
 
-@triton.jit(do_not_specialize=["count"])
-def _quantize_kernel(
-    source,
-    static_scale,
-    out: Rows,
-    count: int,
-    DEPTH: tl.constexpr,
-    GROUPS: tl.constexpr,
-    STATIC_FACTOR: tl.constexpr,
-    BY_LANE: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    admit_next(OVERLAP)  # The GEMM that follows can prefetch during this kernel and the last.
-    await_inputs(OVERLAP)
-    ACROSS: tl.constexpr = (DEPTH + out.group - 1) // out.group
-    groups = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)
-    depths = (groups % ACROSS * out.group)[:, None] + tl.arange(0, out.group)[None, :]
-    offsets = (groups // ACROSS).to(tl.int64)[:, None] * DEPTH + depths
+class Quantizing(NamedTuple):
+    """Rows to quantise, as kernel arguments. The fields after `out` are constants."""
+
+    source: Any  # [rows, K]
+    static_scale: Any
+    out: Any  # Rows
+    width: Any  # K
+    groups: Any  # of each program
+    static_factor: Any
+    by_lane: Any
+
+
+@triton.jit
+def quantize_groups(job: Quantizing, program: tl.tensor, count: tl.tensor) -> None:
+    """One program's share of the job's `count` groups."""
+    GROUP: tl.constexpr = job.out.group
+    ACROSS: tl.constexpr = (job.width + GROUP - 1) // GROUP
+    groups = program * job.groups + tl.arange(0, job.groups)
+    depths = (groups % ACROSS * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]
+    offsets = (groups // ACROSS).to(tl.int64)[:, None] * job.width + depths
     mask = (groups < count)[:, None]
-    if DEPTH % out.group != 0:
-        mask = mask & (depths < DEPTH)
-    values = tl.load(source + offsets, mask, 0.0).to(tl.float32)
-    DTYPE: tl.constexpr = out.data.dtype.element_ty
-    if static_scale is None:
+    if job.width % GROUP != 0:
+        mask = mask & (depths < job.width)
+    values = tl.load(job.source + offsets, mask, 0.0).to(tl.float32)
+    DTYPE: tl.constexpr = job.out.data.dtype.element_ty
+    if job.static_scale is None:
         values, scales = to_fp8(values, DTYPE)
     else:
-        values, scales = _to_static_fp8(values, tl.load(static_scale) * STATIC_FACTOR, DTYPE)
-    if BY_LANE:
-        places = groups.to(tl.int64)[:, None] * out.group + tl.arange(0, out.group)[None, :]
-        tl.store(out.data + places, in_lane_order(values), (groups < count)[:, None])
+        scale = tl.load(job.static_scale) * job.static_factor
+        values, scales = _to_static_fp8(values, scale, DTYPE)
+    if job.by_lane:
+        places = groups.to(tl.int64)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+        tl.store(job.out.data + places, in_lane_order(values), (groups < count)[:, None])
     else:
-        tl.store(out.data + offsets, values, mask)
-    tl.store(out.scales + groups, scales, groups < count)
+        tl.store(job.out.data + offsets, values, mask)
+    tl.store(job.out.scales + groups, scales, groups < count)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _quantize_kernel(job: Quantizing, count: int, OVERLAP: tl.constexpr) -> None:
+    admit_next(OVERLAP)  # The GEMM that follows can prefetch during this kernel and the last.
+    await_inputs(OVERLAP)
+    quantize_groups(job, tl.program_id(0), count)
 
 
 def fp8_rows(values: Tensor, group: int) -> Rows:
@@ -85,15 +97,14 @@ def fp8_rows(values: Tensor, group: int) -> Rows:
     return Rows(values, scales, tl.constexpr(group))
 
 
-def quantize_rows(
+def plan_quantizing(
     source: Tensor,
     group: int,
     dtype: torch.dtype,
-    gpu: Gpu,
     static_scale: Tensor | None = None,
     static_factor: int = 1,
     by_lane: bool = False,
-) -> Rows:
+) -> Quantizing:
     """Scales are measured, unless `static_scale` times `static_factor` stands in for them all.
 
     With `by_lane`, each group is stored `in_lane_order`, and zeros fill a row's last group.
@@ -104,9 +115,19 @@ def quantize_rows(
     out = fp8_rows(source.new_empty(rows, width, dtype=dtype), group)
     if per_token:
         out = out._replace(per_token=tl.constexpr(True))
-    count, groups = out.scales.numel(), cdiv(_ELEMENTS, group)
-    args = (source, static_scale, out, count, depth, groups, static_factor, by_lane)
-    launch(
-        _quantize_kernel, (cdiv(count, groups),), gpu, *args, num_warps=4 if group <= 4096 else 16
-    )
-    return out
+    constants = depth, cdiv(_ELEMENTS, group), static_factor, by_lane
+    return Quantizing(source, static_scale, out, *map(tl.constexpr, constants))
+
+
+def job_sizes(job: Quantizing) -> tuple[int, int]:
+    """Its number of groups, and of programs."""
+    count = job.out.scales.numel()
+    return count, cdiv(count, job.groups.value)
+
+
+def quantize_rows(job: Quantizing, gpu: Gpu) -> Rows:
+    """Run the job in a launch of its own."""
+    count, programs = job_sizes(job)
+    warps = 4 if job.out.group.value <= 4096 else 16
+    launch(_quantize_kernel, (programs,), gpu, job, count, num_warps=warps)
+    return job.out

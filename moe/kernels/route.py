@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe.inputs import Rule
 from moe.kernels.logits import Partials, add_partials, partial_logits
-from moe.kernels.overlap import await_inputs
+from moe.kernels.overlap import admit_next, await_inputs
 from moe.runtime.launch import launch, power_of_two
 from moe.tiles.gpu import Gpu
 
@@ -39,12 +39,20 @@ def _keys(values: tl.tensor, allowed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _places(keys: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Each of the COUNT largest keys' place, the lower index first in a tie; -1 for the others."""
-    lanes = tl.arange(0, keys.shape[0])
+def _places(keys: tl.tensor, COUNT: tl.constexpr, SPARE_BITS: tl.constexpr = 0) -> tl.tensor:
+    """Each of the COUNT largest keys' place, the lower index first in a tie; -1 for the others.
+
+    If the index fits in the keys' low SPARE_BITS, it breaks ties there, which saves a reduction.
+    """
+    LANES: tl.constexpr = keys.shape[0]
+    lanes = tl.arange(0, LANES)
     places = tl.full(keys.shape, -1, tl.int32)
+    if LANES <= 1 << SPARE_BITS:
+        keys += LANES - 1 - lanes
     for place in range(COUNT):
-        winner = lanes == tl.min(tl.where(keys == tl.max(keys, 0), lanes, keys.shape[0]), 0)
+        winner = keys == tl.max(keys, 0)
+        if LANES > 1 << SPARE_BITS:
+            winner = lanes == tl.min(tl.where(winner, lanes, LANES), 0)
         places = tl.where(winner, place, places)
         keys = tl.where(winner, _BARRED, keys)
     return places
@@ -131,6 +139,7 @@ def _route_kernel(
     logits, partials: Partials, bias, padding, ids, weights, rule: _Constants, OVERLAP: tl.constexpr
 ) -> None:
     """It reads the logits, unless there are `partials` to add up: then it writes them."""
+    admit_next(OVERLAP)
     await_inputs(OVERLAP)
     if padding is not None:
         padded = tl.load(padding + tl.program_id(0))
@@ -150,7 +159,8 @@ def _route_kernel(
         TWO_BEST: tl.constexpr = bias is not None and rule.members > 1
         kept = _in_best_groups(grouped, rule.groups, rule.top_groups, TWO_BEST)
         allowed &= kept.reshape(allowed.shape)
-    places = _places(_keys(merits, allowed), rule.top_k)
+    SPARE_BITS: tl.constexpr = 23 - values.dtype.fp_mantissa_width if bias is None else 0
+    places = _places(_keys(merits, allowed), rule.top_k, SPARE_BITS)
     pairs = tl.program_id(0).to(tl.int64) * rule.top_k + places
     by_lane = _weights(scores, (places >= 0).to(tl.float32), rule)
     if padding is not None:

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.kernels.overlap import await_inputs
+from moe.kernels.overlap import admit_next, await_inputs
+from moe.kernels.quantize import Quantizing, job_sizes, quantize_groups
 from moe.runtime.launch import cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
@@ -95,20 +96,28 @@ def _describe_expert(
     return first
 
 
-@triton.jit(do_not_specialize=["count", "first_m", "second_m"])
+@triton.jit(do_not_specialize=["count", "first_m", "second_m", "groups"])
 def _scan_kernel(
     ids,
     out: _Outputs,
     count: int,
     first_m: int,
     second_m: int,
+    job: Quantizing,
+    groups: tl.tensor,
     E: tl.constexpr,
     BINS: tl.constexpr,
     SIZE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """A program for each expert, one for the pairs that have none, and then those of the `job`."""
+    admit_next(OVERLAP)  # The up GEMM prefetches while the router and this kernel run.
     await_inputs(OVERLAP)
     expert = tl.program_id(0)
+    if groups is not None:  # Triton 3.6 cannot compare a tuple with None.
+        if expert > E:
+            quantize_groups(job, expert - E - 1, groups)
+            return
     pairs = tl.arange(0, SIZE)
     experts = _load_ids(ids, pairs, count, E)
     if expert == E:
@@ -188,17 +197,27 @@ def most_blocks(pairs: int, experts: int, block_m: int) -> int:
     return min(pairs, pairs // block_m + experts)
 
 
-def sort_by_expert(ids: Tensor, experts: int, first_m: int, second_m: int, gpu: Gpu) -> Plan:
-    """Plan two GEMMs over contiguous `ids` [T, k], with blocks of `first_m` and `second_m` rows."""
+def sorts_in_one_launch(ids: Tensor) -> bool:
+    return ids.numel() <= max(_SCAN_WARPS)
+
+
+def sort_by_expert(
+    ids: Tensor, experts: int, first_m: int, second_m: int, gpu: Gpu, job: Quantizing | None = None
+) -> Plan:
+    """Plan two GEMMs over contiguous `ids` [T, k], with blocks of `first_m` and `second_m` rows.
+
+    If it `sorts_in_one_launch`, that launch can also run a quantising `job`.
+    """
     count = ids.numel()
     lengths = [4 * (1 + most_blocks(count, experts, block_m)) for block_m in (first_m, second_m)]
     lengths = [4 * cdiv(length, 4) for length in (count, count, experts + 1)] + lengths
     out = _Outputs(*ids.new_empty(sum(lengths), dtype=torch.int32).split_with_sizes(lengths))
     bins = max(power_of_two(experts), 32)
-    if count <= max(_SCAN_WARPS):
+    if sorts_in_one_launch(ids):
         scanned = next(size for size in _SCAN_WARPS if size >= count)
-        args = (ids, out, count, first_m, second_m, experts, bins, scanned)
-        launch(_scan_kernel, (experts + 1,), gpu, *args, num_warps=_SCAN_WARPS[scanned])
+        groups, programs = (None, 0) if job is None else job_sizes(job)
+        args = (ids, out, count, first_m, second_m, job, groups, experts, bins, scanned)
+        launch(_scan_kernel, (experts + 1 + programs,), gpu, *args, num_warps=_SCAN_WARPS[scanned])
     else:
         span = _CHUNK * cdiv(count, _CHUNK * _MAX_SPANS)
         spans = cdiv(count, span)

@@ -64,14 +64,15 @@ def project_up(
     group: int = 0,
     saved: Tensor | None = None,
     out: Tensor | None = None,
+    fp8: Rows | None = None,
 ) -> Rows:
     """[T, H] -> [T*k, I], in the plan's order, also writing the pre-activation to `saved`.
 
     The result is quantised if the next GEMM wants a `group` as wide as this tile. Otherwise a
-    tile that sorts can write it to `out`.
+    tile that sorts can write it to `out`. `fp8` is `x`, if that is already quantised for the tile.
     """
     parts = 2 if activation.gated and not interleaved else 1
-    a, w = prepare(Rows(x), weights, parts, tile, context.gpu)
+    a, w = prepare(fp8 or Rows(x), weights, parts, tile, context.gpu)
     quantizes = tile.kind.matrix_units and group == tile.block_n // (1 + activation.gated)
     if tile.kind.warp_specialized:  # It stages one type of output, and half a tile at a time.
         quantizes &= activation.gated and saved is None and not tile.kind.swapped

@@ -72,11 +72,12 @@ def warm_up_router(
         None if it is None else torch.empty_like(it, device="meta")
         for it in (gate.weight, gate.bias, selection_bias)
     )
-    fixed = weight, bias, shifts, torch.float32 if gate.wide else dtype, gate.softcap, rule
+    logits_dtype = torch.float32 if gate.wide else dtype
+    fixed: tuple[Any, ...] = weight, bias, shifts, logits_dtype, gate.softcap, rule, Gpu.of(device)
 
     def dry_run() -> None:
         for padding in (None, x.new_empty(1, 1, dtype=torch.bool)):
-            kernel.route_tokens(x, padding, *fixed, Gpu.of(device))
+            kernel.route_tokens(x, padding, *fixed)
 
     return warm_up(dry_run, device)
 
@@ -156,11 +157,11 @@ def _plain_by_token(
 
 def _route_backward(grad: Tensor, logits: Tensor, ids: Tensor, *fields: Any) -> Tensor:
     if ids.numel() == 0 or not runs_kernels(logits):
-        return _twin_gradient(grad, logits, ids, Rule(*fields), False)
+        return _plain_gradient(grad, logits, ids, Rule(*fields), False)
     return run_by_token(kernel.route_gradient, (grad, logits, ids), (Rule(*fields),))
 
 
-def _twin_gradient(grad: Tensor, logits: Tensor, ids: Tensor, rule: Rule, graph: bool) -> Tensor:
+def _plain_gradient(grad: Tensor, logits: Tensor, ids: Tensor, rule: Rule, graph: bool) -> Tensor:
     def weights(inputs: dict[str, Tensor]) -> Tensor:
         return plain_route(inputs["logits"], None, rule, ids)[1]
 
@@ -184,7 +185,7 @@ def _keep_routing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _routing_gradient(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     (logits, ids), rule, grad = ctx.saved_tensors, ctx.rule, grads[-1]
     if grad is not None and gradient_needs_reference(grad):
-        grad = _twin_gradient(grad, logits, ids, rule, torch.is_grad_enabled())
+        grad = _plain_gradient(grad, logits, ids, rule, torch.is_grad_enabled())
     elif grad is not None:
         grad = _call_backward(grad, logits, ids, *rule)
     return grad, None, *(None for _ in rule)

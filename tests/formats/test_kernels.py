@@ -10,7 +10,7 @@ import torch
 
 import moe
 from moe.formats.base import WHOLE_ROW
-from moe.kernels.quantize import quantize_rows
+from moe.kernels.quantize import plan_quantizing, quantize_rows
 from moe.reference import relative_error
 from moe.tiles.tile import Tile
 from tests.support.cases import HERE, ON_GPU, TOLERANCES
@@ -152,7 +152,7 @@ def test_fnuz_weights_are_not_multiplied_as_e4m3fn(device):
 @pytest.mark.parametrize("depth", [33, 5000])
 def test_each_token_gets_its_own_scale(device, depth):
     x = torch.randn(5, depth, device=device) * 10.0 ** torch.arange(-2, 3, device=device)[:, None]
-    rows = quantize_rows(x.bfloat16(), WHOLE_ROW, HERE.fp8_dtype, HERE)
+    rows = quantize_rows(plan_quantizing(x.bfloat16(), WHOLE_ROW, HERE.fp8_dtype), HERE)
     assert rows.scales.shape == (5, 1)
     for found, expected in zip(rows.data.float() * rows.scales, x, strict=True):
         assert relative_error(found, expected) < 0.04
@@ -162,7 +162,7 @@ def test_each_token_gets_its_own_scale(device, depth):
 def test_a_static_scale_saturates(device):
     x = torch.tensor([[1.0, -3.0, 1e4, -1e4]], device=device).bfloat16()
     scale, largest = torch.tensor(0.5, device=device), torch.finfo(HERE.fp8_dtype).max
-    rows = quantize_rows(x, WHOLE_ROW, HERE.fp8_dtype, HERE, scale)
+    rows = quantize_rows(plan_quantizing(x, WHOLE_ROW, HERE.fp8_dtype, scale), HERE)
     assert rows.data.float().tolist() == [[2.0, -6.0, largest, -largest]]
     assert rows.scales.tolist() == [[0.5]]
 

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from moe.formats.base import WHOLE_ROW
 from moe.kernels import sort
+from moe.kernels.quantize import plan_quantizing, quantize_rows
 from moe.kernels.sort import most_blocks, sort_by_expert, sort_thresholds
 from tests.support.cases import HERE, ON_GPU, ROUTINGS
 from tests.support.fences import fenced
@@ -18,9 +20,9 @@ def counts(monkeypatch):
     return sorted({max(count + step, 1) for count in sort_thresholds(1) for step in (-1, 0)})
 
 
-def check_sort(ids, experts, block_ms=(16, 64)):
+def check_sort(ids, experts, block_ms=(16, 64), job=None):
     with fenced():
-        plan = sort_by_expert(ids, experts, *block_ms, HERE)
+        plan = sort_by_expert(ids, experts, *block_ms, HERE, job)
     ids = ids.flatten().cpu()
     here = (ids >= 0) & (ids < experts)
     order = torch.where(here, ids, experts).argsort(stable=True)[: here.sum()]
@@ -56,6 +58,18 @@ def test_many_experts_and_int64_ids(device, counts):
         ids = ROUTINGS["absent"](count, 1, 33)
         ids[1::7] += 2**32
         check_sort(ids.to(device), 33, (128, 16))
+
+
+@pytest.mark.skipif(ON_GPU and not HERE.has_fp8, reason="needs fp8 units")
+@pytest.mark.parametrize("group", [128, WHOLE_ROW])
+def test_the_same_launch_can_quantise_the_tokens(device, group):
+    x = torch.randn(7, 520, device=device).bfloat16()
+    with fenced():
+        job = plan_quantizing(x, group, HERE.fp8_dtype)
+        check_sort(ROUTINGS["absent"](7, 2, 4).to(device, torch.int32), 4, job=job)
+    apart = quantize_rows(plan_quantizing(x, group, HERE.fp8_dtype), HERE)
+    assert torch.equal(job.out.data.float(), apart.data.float())
+    assert torch.equal(job.out.scales, apart.scales)
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(16))
-def test_the_kernel_and_its_twin_follow_the_rule(seed, device):
+def test_the_kernel_and_the_reference_follow_the_rule(seed, device):
     rule, experts, biased = random_case(seed)
     dtype = (torch.float32, torch.bfloat16, torch.float16)[seed % 3]
     logits = torch.randn(experts, 3, device=device).to(dtype).T
@@ -38,8 +38,9 @@ def test_the_kernel_and_its_twin_follow_the_rule(seed, device):
 
 
 @pytest.mark.parametrize("function", [route, plain_route])
-def test_ties_go_to_the_lower_id(function, device):
-    logits = torch.tensor([[-0.0, 0.0] * 128], device=device)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ties_go_to_the_lower_id(function, dtype, device):
+    logits = torch.tensor([[-0.0, 0.0] * 128], device=device, dtype=dtype)
     ids, _ = function(logits, torch.zeros(256, device=device), DEEPSEEK)
     assert ids.tolist() == function(logits, None, Rule(8))[0].tolist() == [list(range(8))]
 
@@ -48,7 +49,7 @@ def test_ties_go_to_the_lower_id(function, device):
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("rule", [Rule(6), Rule(6, "sigmoid", True, 1.0, 3, 2)], ids=str)
 def test_broken_logits_still_give_distinct_experts(function, biased, rule, device):
-    values = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.5], device=device)
+    values = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.5], device=device).half()
     logits = torch.cat([values[:, None].expand(4, 9), values[torch.randint(4, (4, 9))]])
     ids, weights = function(logits, torch.zeros(9, device=device) if biased else None, rule)
     assert all(len(set(row) & set(range(9))) == 6 for row in ids.tolist())
@@ -58,7 +59,7 @@ def test_broken_logits_still_give_distinct_experts(function, biased, rule, devic
 
 @pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize("renormalize", [False, True])
-def test_the_gradient_is_that_of_the_twin(scoring, renormalize, device):
+def test_the_gradient_is_that_of_the_reference(scoring, renormalize, device):
     logits = torch.randn(2, 40, device=device, requires_grad=True)
     bias, grad = torch.randn(40, device=device), torch.randn(2, 8, device=device)
     rule = DEEPSEEK._replace(scoring=scoring, renormalize=renormalize)
