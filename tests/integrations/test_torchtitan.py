@@ -16,10 +16,14 @@ pytestmark = NEEDED
 def test_a_built_block_keeps_its_output_and_gradients(family, device, plain):
     config = debug_model(family).model.layers[0].moe
     if family == "gpt_oss":
-        config.routed_experts.inner_experts.swiglu_limit = 1.5
+        config.routed_experts.inner_experts.swiglu_limit = 5.0
     stock = config.build().to(device, torch.bfloat16)
     for parameter in stock.parameters():
         torch.nn.init.normal_(parameter, std=0.05)
+    if family == "gpt_oss":
+        # A clamp's gradient jumps at its limit, so each unit stays far to one side of that.
+        bias = stock.routed_experts.inner_experts.mlp1_bias_EG.detach()
+        bias += 10 * torch.randint_like(bias, -1, 2)
     moe.use_in_torchtitan(ours := copy.deepcopy(stock))
     x = torch.randn(2, 5, config.routed_experts.inner_experts.dim, device=device).bfloat16()
     assert type(ours.routed_experts).__module__.startswith("moe.")

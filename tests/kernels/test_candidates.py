@@ -15,7 +15,6 @@ from tests.support.cases import (
     HERE,
     ON_GPU,
     ROUTINGS,
-    TOLERANCES,
     check_output,
     check_tile_training,
     make_case,
@@ -100,7 +99,7 @@ def random_case(draw, device, formats, most_tokens):
 @pytest.mark.parametrize("seed", range(3 if ON_GPU else 32))
 def test_random_shapes_routings_and_tiles(device, seed):
     draw, sorts = random.Random(seed), seed % 3 > 0
-    case = random_case(draw, device, list(TOLERANCES), 40 if sorts else 4)
+    case = random_case(draw, device, ["bf16", "fp16", "fp32", "fp8"], 40 if sorts else 4)
     # Not every shape has a kernel that skips the sort.
     sorts |= not all(
         any(not tile.sorts for tile in usable(name, case.shape, len(case.x), HERE))
