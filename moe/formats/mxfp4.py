@@ -16,9 +16,9 @@ from moe.formats.device.operands import (
     Block,
     Matrix,
     Rows,
+    dequantized_product,
     load_activations,
     load_weights,
-    product,
     weight_rows,
 )
 from moe.formats.device.scaled import (
@@ -73,7 +73,8 @@ def _step(
         exponents = tl.minimum(stored.to(tl.int32) + 63, 255)
         scales = (exponents << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)
         weights = scale_groups(codes, scales, w)
-        acc += product(load_activations(a, w, block, k, TILE), weights, None, TILE) * 2.0**63
+        activations = load_activations(a, w, block, k, TILE)
+        acc += dequantized_product(activations, weights, None, TILE) * 2.0**63
     else:
         acc = widening_step(acc, a, w, block, k, TILE)
     return acc

@@ -15,10 +15,10 @@ from moe.formats.device.operands import (
     Block,
     Matrix,
     Rows,
+    dequantized_product,
     load_activations,
     load_values,
     load_weights,
-    product,
     weight_rows,
 )
 from moe.formats.device.scaled import E4M3_SHORTFALL, load_groups, scale_groups
@@ -85,7 +85,7 @@ def _step(
     activations = load_activations(a, w, block, k, TILE)
     codes = load_weights(w, block, k, TILE)
     scales = load_groups(w.scales, w, block.expert, rows, present, k, TILE)
-    return product(activations, _scaled(codes, scales, w, activations.dtype), acc, TILE)
+    return dequantized_product(activations, _scaled(codes, scales, w, activations.dtype), acc, TILE)
 
 
 NVFP4 = Format(

@@ -134,7 +134,6 @@ def _packed() -> Iterator[Tile]:
     """The same for bf12 and fp7, whose steps no descriptor's block fits."""
     for m, n, k, warps, stages in (
         (8, 32, 256, 2, 4),
-        (8, 64, 256, 4, 3),
         (16, 32, 256, 2, 4),
         (16, 64, 128, 2, 4),
         (32, 64, 256, 2, 3),

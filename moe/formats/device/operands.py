@@ -210,6 +210,28 @@ def product(
 
 
 @triton.jit
+def dequantized_product(
+    activations: tl.tensor, weights: tl.tensor, acc: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """`product`, for 16-bit weights that were made from bytes in registers.
+
+    From Triton 3.8 on, a product of 8 rows on four warps takes `wgmma`, whose layout has each
+    thread read those bytes from shared memory one by one. A batched product takes `mma.sync`.
+    """
+    WARPS: tl.constexpr = TILE.num_warps
+    ROWS: tl.constexpr = TILE.block_n // WARPS
+    if TILE.swap and TILE.block_m == 8 and WARPS >= 4 and ROWS >= 16:
+        tokens = tl.broadcast_to(activations.T[None, :, :], (WARPS, TILE.block_k, 8))
+        if acc is not None:
+            acc = acc.reshape(WARPS, ROWS, 8)
+        acc = tl.dot(weights.reshape(WARPS, ROWS, TILE.block_k), tokens, acc)
+        acc = acc.reshape(TILE.block_n, 8)
+    else:
+        acc = product(activations, weights, acc, TILE)
+    return acc
+
+
+@triton.jit
 def per_row(values: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """One value for each of the block's rows, shaped to broadcast against `acc`."""
     return tl.expand_dims(values, 0 if TILE.swap else 1)

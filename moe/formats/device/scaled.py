@@ -13,6 +13,7 @@ from moe.formats.device.operands import (
     Block,
     Matrix,
     Rows,
+    dequantized_product,
     load_activation_scales,
     load_activations,
     load_global_scales,
@@ -142,18 +143,18 @@ def add_widened(
     rows, present = weight_rows(w, block.column, TILE)
     DTYPE: tl.constexpr = activations.dtype
     if w.block_depth == 0:
-        acc = product(activations, weights, acc, TILE)
+        acc = dequantized_product(activations, weights, acc, TILE)
     elif TILE.block_k <= w.block_depth and TILE.block_k > 2 * TILE.block_m:
         # The partial products are far fewer than the weights, so scale those.
         scales = load_scales(w, block.expert, rows, k, present)
-        acc += product(activations, weights, None, TILE) * per_column(scales, TILE)
+        acc += dequantized_product(activations, weights, None, TILE) * per_column(scales, TILE)
     else:
         stored_scales = load_groups(w.scales, w, block.expert, rows, present, k, TILE)
         scales = scale_value(stored_scales)
         # fp16 would lose the digits of a small scale that is stored with a wider exponent.
         if tl.bfloat16 == DTYPE or stored_scales.dtype == DTYPE or stored_scales.dtype == tl.uint8:
             scales = scales.to(DTYPE)
-        acc = product(activations, scale_groups(weights, scales, w), acc, TILE)
+        acc = dequantized_product(activations, scale_groups(weights, scales, w), acc, TILE)
     return acc
 
 
