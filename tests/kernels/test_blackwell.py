@@ -35,7 +35,9 @@ def kernels(found):
     return {tile.kernel for family in found for tiles in family.values() for tile in tiles}
 
 
-@pytest.mark.parametrize("format", [name for name in FORMATS if name not in ("fp32", "bf12", "fp7")])
+@pytest.mark.parametrize(
+    "format", [name for name in FORMATS if name not in ("fp32", "bf12", "fp7")]
+)
 def test_they_are_offered_to_a_search_and_are_never_the_default(format):
     shape = meta_case(format).shape
     for arch, tokens in product(("sm_100", "sm_103"), (16, 16384)):

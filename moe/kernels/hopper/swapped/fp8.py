@@ -109,8 +109,9 @@ def _add_part(
 ) -> gl.tensor:
     """Wait until only LATER products are running, and add this one to the tokens from FIRST on."""
     LAYOUT: gl.constexpr = acc.type.layout
-    by_token = token_scales.slice(FIRST, acc.shape[1]).load(gl.SliceLayout(0, LAYOUT))[None, :]
     partial = gl.convert_layout(warpgroup_mma_wait(LATER, [running]), LAYOUT, assert_trivial=True)
+    # Loaded before the wait, these would need registers that the tall tiles lack.
+    by_token = token_scales.slice(FIRST, acc.shape[1]).load(gl.SliceLayout(0, LAYOUT))[None, :]
     if len(factors.shape) == 1:  # ptxas would work out all products of the two scales beforehand.
         by_row = gl.convert_layout(factors, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
         acc = add_scaled(acc, partial * by_token, by_row[:, None])
