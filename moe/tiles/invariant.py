@@ -45,9 +45,9 @@ def sums_in_order(name: str, tile: Tile, shape: Shape) -> bool:
     ):
         return False
     if format.bits > 4 and format.activation_group(group):  # Its activations are always quantised.
-        return not tile.widen and (
-            tile.kind.swapped or not group or tile.block_k == min(group, 128)
-        )
+        one_group_a_step = not group or tile.block_k == min(group, 128)
+        # `hopper_swap` applies the two scales in another order.
+        return one_group_a_step and not tile.widen and not tile.kind.swapped
     if multiplies_fp8(tile, shape):  # W4A8 keeps 16-bit activations, which suit few tokens.
         return False
     # With few rows, the portable steps scale partial sums in place of weights.

@@ -17,8 +17,7 @@ from moe.tiles.shape import FORWARD, Shape
 if TYPE_CHECKING:
     from moe.tiles.tile import Tile
 
-_SLAB = 64  # The weight rows of one `wgmma`.
-_CONSUMER_ROWS = 2 * _SLAB
+_CONSUMER_ROWS = 128  # The weight rows that one consumer takes.
 # A producer's thread needs the first number of registers, or the second if it gathers many rows.
 _PRODUCER_REGISTERS = (40, 56)
 # Beside its sums, a consumer's thread needs the first number, and can load ahead with the second.
@@ -115,12 +114,10 @@ class HopperSwap(KernelKind):
             )
         if tile.block_m == 128 and tile.block_n == _CONSUMER_ROWS:
             return f"on fp8, the {self.name} kernel's blocks of 128 rows need BLOCK_SIZE_N=256"
-        if format.fp8.quads.by_lane:  # Each row has its scales, and the activations are padded.
+        if format.fp8.quads.by_lane:  # Its activations are padded to whole spans.
             return None
-        if min(block := shape.scale_block(name)) < _SLAB:
-            return f"blocks of {block}: the {self.name} kernel needs {_SLAB} x {_SLAB} or more"
-        if gemm.parts == 2 and shape.intermediate_size % _SLAB:
-            return f"I={shape.intermediate_size}: the {self.name} kernel needs a multiple of 64"
+        if (group := shape.scale_block(name)[1]) < SPAN // 2:
+            return f"blocks of K={group}: on fp8, the {self.name} kernel needs {SPAN // 2} or more"
         if gemm.gathers and gemm.depth % SPAN:
             return f"H={gemm.depth}: on {format}, the {self.name} kernel needs a multiple of {SPAN}"
         return None

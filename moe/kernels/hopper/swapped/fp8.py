@@ -66,9 +66,6 @@ def _load_piece(
     GROUPS: gl.constexpr = (storage.piece + storage.group - 1) // storage.group
     if storage.scales is None:
         factors = gl.full([SLAB], 1.0, gl.float32, gl.SliceLayout(1, words_layout(4, True)))
-    elif w.block_rows >= SLAB:  # One scale covers the slab, so each token needs only one product.
-        scale = extras.scales.index(stage).slice(LINE, 1).slice(FIRST, 1, 1)
-        factors = scale.load(mma_layout(8, 8)).to(gl.float32, bitcast=True)
     else:
         factors = table_numbers(storage.scales, extras.scales, stage, w, group, FIRST, GROUPS, LINE)
     if storage.widen is None:
@@ -112,12 +109,9 @@ def _add_part(
     partial = gl.convert_layout(warpgroup_mma_wait(LATER, [running]), LAYOUT, assert_trivial=True)
     # Loaded before the wait, these would need registers that the tall tiles lack.
     by_token = token_scales.slice(FIRST, acc.shape[1]).load(gl.SliceLayout(0, LAYOUT))[None, :]
-    if len(factors.shape) == 1:  # ptxas would work out all products of the two scales beforehand.
-        by_row = gl.convert_layout(factors, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
-        acc = add_scaled(acc, partial * by_token, by_row[:, None])
-    else:
-        acc = add_scaled(acc, partial, gl.convert_layout(factors, LAYOUT, True) * by_token)
-    return acc
+    by_row = gl.convert_layout(factors, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
+    # If the two scales were multiplied first, ptxas would hold all those products at once.
+    return add_scaled(acc, partial * by_token, by_row)
 
 
 @gluon.jit
