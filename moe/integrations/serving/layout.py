@@ -19,14 +19,8 @@ def padded_intermediate(format: str, size: int) -> int:
     return -(-size // unit) * unit
 
 
-def deinterleave_(tensor: Tensor) -> None:
-    """Reorder [E, 2I, ...] in place, from rows that alternate gate, up to the gate's rows first."""
-    for expert in tensor:  # One at a time bounds the copy.
-        expert.copy_(deinterleaved(expert[None])[0])
-
-
 def deinterleaved(tensor: Tensor) -> Tensor:
-    """The same as a copy."""
+    """[E, 2I, ...] with rows that alternate gate, up -> a copy with the gate's rows first."""
     return torch.cat((tensor[:, 0::2], tensor[:, 1::2]), 1)
 
 

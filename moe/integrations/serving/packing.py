@@ -17,7 +17,7 @@ _AT_ONCE = 2**24  # Packing takes some 40 bytes of scratch memory for each of th
 class Packed(NamedTuple):
     gate_up: Weight
     down: Weight
-    declined: str | None = None  # If it is set, the weights are those that were given.
+    declined: str | None = None  # If this is set, the weights are the given ones, unchanged.
 
 
 def pack_layer(gate_up: Weight, down: Weight, format: str) -> Packed:
@@ -76,7 +76,7 @@ def added_error(source: Weight, packed: Weight) -> float:
 
 
 def _merge_experts(weight: Weight, like: Weight) -> Weight:
-    """Several experts as one with more rows, which saves launches. No block may span two."""
+    """View several experts as one, to save launches, unless a scale block would span two."""
     experts, rows, depth = like.shape
     if not isinstance(like, Tensor) and rows % (as_projection(like).block[0] or rows + 1):
         return weight

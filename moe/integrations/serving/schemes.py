@@ -16,6 +16,7 @@ from moe.formats.packing import LARGEST_GROUP, pack_nibbles, unpack_nibbles
 from moe.formats.weight import QuantizedWeight, Weight
 from moe.hf.checkpoint import decoders
 
+PROJECTIONS = {"w13": "gate_up", "w2": "down"}  # Both servers' names for them, and ours.
 FP8_BLOCK_SIDES = (32, 64, 128)
 _AWQ_ROWS = [0, 2, 4, 6, 1, 3, 5, 7]  # Each nibble of an AWQ word holds this one of eight rows.
 
@@ -39,7 +40,7 @@ class Scheme:
     name: str  # for messages
     format: str
     convert: Callable[[Loaded], Weight]
-    # It gives back the checkpoint's bytes of our values and scales, for an update or a file.
+    # This turns our values and scales back into the checkpoint's, for an update or for saving.
     restore: Callable[[Loaded], Loaded] = _unchanged
 
     def refusal(self, block: Extent = (0, 0), zero_points: bool = False) -> str | None:
@@ -130,7 +131,7 @@ def _restore_awq(ours: Loaded) -> Loaded:
 
 
 def _awq(loaded: Loaded) -> Weight:
-    """int32 [E, K, rows / 8]. One expert at a time bounds the unpacked copies."""
+    """The values are int32 [E, K, rows / 8]. Decoding by expert bounds the scratch memory."""
     depth, (_, groups, rows) = loaded.values.shape[1], loaded.scales.shape
     decode = decoders.Awq(-(-depth // groups))
     stored = (
@@ -160,6 +161,22 @@ GPTQ_INT8 = Scheme(
 AWQ = Scheme("AWQ", "int4", _awq, _restore_awq)
 
 
+def integer_scheme(bits: int, gptq: bool = False) -> Scheme | None:
+    """The scheme of packed integers in compressed-tensors' layout or GPTQ's, if we have one."""
+    by_bits = {4: GPTQ_INT4, 8: GPTQ_INT8} if gptq else {4: COMPRESSED_INT4, 8: COMPRESSED_INT8}
+    return by_bits.get(bits)
+
+
+def tensors_of(weight: Weight) -> dict[str, Tensor]:
+    """A plain or quantised weight's tensors, under the names of `Loaded`'s fields."""
+    return {"values": weight} if isinstance(weight, Tensor) else weight.tensors()
+
+
+def weight_from(tensors: dict[str, Tensor], format: str) -> Weight:
+    """The inverse of `tensors_of`."""
+    return QuantizedWeight(format=format, **tensors) if "scales" in tensors else tensors["values"]
+
+
 def own_scheme(format: str) -> Scheme:
     """For tensors that `moe.quantize` has made, as in a server's online quantisation."""
     return Scheme(
@@ -171,6 +188,6 @@ def own_scheme(format: str) -> Scheme:
 
 UNQUANTIZED = {torch.bfloat16: BF16, torch.float16: FP16, torch.float32: FP32}
 SCHEMES = (
-    *(*UNQUANTIZED.values(), FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, MXFP4, MXFP8, MODELOPT_NVFP4),
-    *(COMPRESSED_NVFP4, COMPRESSED_INT4, COMPRESSED_INT8, GPTQ_INT4, GPTQ_INT8, AWQ),
-)
+    BF16, FP16, FP32, FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, MXFP4, MXFP8, MODELOPT_NVFP4,
+    COMPRESSED_NVFP4, COMPRESSED_INT4, COMPRESSED_INT8, GPTQ_INT4, GPTQ_INT8, AWQ,
+)  # fmt: skip

@@ -39,7 +39,7 @@ def warm_up(
 
 
 def _kind(argument: Any) -> Hashable:
-    """All that a compiled kernel depends on."""
+    """The properties of an argument that decide which kernels are compiled."""
     if isinstance(argument, QuantizedWeight):
         return tuple((name, _kind(tensor)) for name, tensor in argument.tensors().items())
     return (argument.dtype, argument.shape) if isinstance(argument, Tensor) else argument

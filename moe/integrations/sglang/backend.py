@@ -19,8 +19,8 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
 from sglang.srt.utils import is_cuda
 
 from moe.functional import fused_experts
-from moe.integrations.serving import NAMES, PLAIN
-from moe.integrations.serving.backends import CHANGES, served_format
+from moe.integrations.serving import NAMES
+from moe.integrations.serving.backends import balancer_refusal, served_format, unchanged_reason
 from moe.integrations.serving.warmup import warm_up
 from moe.integrations.sglang import activations, limits
 from moe.integrations.sglang.hooks import attach
@@ -52,7 +52,7 @@ def _say_declined(backend: str, reason: str) -> None:
         limits.say_declined(backend, reason)
 
 
-_architecture = ""  # It is that of the model that is being built.
+_architecture = ""  # This names the model that is being built.
 
 
 def _build_model(build: Any, model_config: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -101,8 +101,11 @@ class Method(FusedMoEMethodBase):
             layer.quant_method, layer.scheme = own, own_scheme
             own.create_weights(layer=layer, **arguments)
             return
-        format = stored.online or stored.scheme.format
-        format = served_format(self._backend, format, stored.fp8_activations)
+        loaded = stored.online or stored.scheme.format
+        format = served_format(self._backend, loaded, stored.fp8_activations)
+        self._unpacked = balancer_refusal(format) if get_exec().moe.enable_eplb else None
+        if self._unpacked:
+            format = loaded
         self._weights = Weights(layer, stored, format, activations.is_interleaved(config))
         layer.weight_load_method, loader.moe_runner_config = loader, config
         arguments["weight_loader"] = self._weights.guard(arguments["weight_loader"])
@@ -117,11 +120,9 @@ class Method(FusedMoEMethodBase):
             weights.convert_update()
             return
         reason = weights.convert_first_load(check_scales=get_server_args().load_format != "dummy")
-        if self._backend != PLAIN and weights.format not in CHANGES[self._backend].values():
-            changed = " and ".join(CHANGES[self._backend])
-            reason = reason or f"they are {weights.format}, and it changes only {changed}"
-            if get_parallel().tp_rank == 0:
-                limits.say_unchanged(self._backend, reason)
+        unchanged = unchanged_reason(self._backend, weights.format)
+        if unchanged and get_parallel().tp_rank == 0:
+            limits.say_unchanged(self._backend, self._unpacked or reason or unchanged)
         settings = {
             "activation": self._activation,
             "weight_on_input": config.apply_router_weight_on_input,
@@ -169,7 +170,7 @@ class Core(DispatchMoeRunnerCore):
 
 
 def _checked_activation(config: Any) -> str:
-    """It raises `Declined` for whatever does not depend on the weights."""
+    """Our name for the activation. Raises `Declined` for any cause other than the weights."""
     if not (INTERPRETED or (is_cuda() and torch.cuda.get_device_capability() >= (8, 0))):
         raise Declined("it needs an NVIDIA GPU, from Ampere on")
     if not (chosen := utils.get_moe_runner_backend()).is_auto():

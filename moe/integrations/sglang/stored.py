@@ -87,9 +87,8 @@ def _compressed_fp8(scheme: Any, layer: Any) -> Stored:
 def _integers(bits: int, group: int | None, reordered: bool, **names: Any) -> Stored:
     if reordered:
         raise Declined("the kernels do not take groups in activation order")
-    if bits not in (4, 8):
+    if (scheme := schemes.integer_scheme(bits)) is None:
         raise Declined(f"the kernels do not take {bits}-bit integers")
-    scheme = schemes.COMPRESSED_INT4 if bits == 4 else schemes.COMPRESSED_INT8
     return Stored(scheme, block=(1, max(group or 0, 0)), **names)
 
 

@@ -21,10 +21,8 @@ from moe.formats.scale_checks import shared_input_scale
 from moe.formats.weight import QuantizedWeight, Weight
 from moe.integrations.serving import layout
 from moe.integrations.serving.packing import pack, pack_layer, unpack
-from moe.integrations.serving.schemes import Loaded
+from moe.integrations.serving.schemes import PROJECTIONS, Loaded, tensors_of, weight_from
 from moe.integrations.sglang.stored import Stored
-
-PROJECTIONS = {"w13": "gate_up", "w2": "down"}
 
 
 class Weights:
@@ -39,7 +37,7 @@ class Weights:
         self._emptied: dict[tuple[str, str], Parameter] = {}
 
     def guard(self, load: Callable[..., None]) -> Callable[..., None]:
-        """SGLang's weight loader, which then finds the parameters as it created them."""
+        """Wrap SGLang's weight loader, so that it finds the parameters as it created them."""
 
         @functools.wraps(load)
         def guarded(*arguments: Any, **keywords: Any) -> None:
@@ -65,10 +63,7 @@ class Weights:
             for field, tensor in tensors.items():
                 tensors[field] = self._keep(projection, field, tensor)
             self.arguments[f"{name}_bias"] = tensors.pop("bias", None)
-            plain = isinstance(weight, Tensor)
-            self.arguments[name] = (
-                tensors["values"] if plain else QuantizedWeight(format=self.format, **tensors)
-            )
+            self.arguments[name] = weight_from(tensors, self.format)
         if self._emptied:
             self._layer._direct_weight_update_error = (
                 "moe holds these experts in another layout than the checkpoint's: update them "
@@ -111,7 +106,7 @@ class Weights:
         return layout.deinterleaved(tensor) if self._interleaved and projection == "w13" else tensor
 
     def _tensors(self, projection: str, weight: Weight) -> dict[str, Tensor]:
-        tensors = {"values": weight} if isinstance(weight, Tensor) else weight.tensors()
+        tensors = tensors_of(weight)
         bias = getattr(self._layer, f"{projection}_weight_bias", None)
         if self._layer.with_bias and bias is not None:
             tensors["bias"] = self._reordered(projection, bias.data)

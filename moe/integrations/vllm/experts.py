@@ -36,9 +36,10 @@ _log = init_logger("vllm.moe")
 
 
 class MoeExperts(modular_kernel.FusedMoEExpertsModular):
-    # The other methods must match vLLM's.
+    # `interface` checks that every other method has the signature of vLLM's.
     OWN_METHODS = ("arguments", "warm_up")
-    _bound: tuple[list[int], dict[str, Any]] | None = None  # the parameters' addresses, then views
+    # The parameters' addresses, and the arguments that stay valid while those do not change.
+    _bound: tuple[list[int], dict[str, Any]] | None = None
 
     @staticmethod
     def is_supported_config(
@@ -165,7 +166,7 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
         )
 
     def arguments(self, expert_map: Tensor | None) -> dict[str, Any]:
-        """Those of `fused_experts` that do not change from call to call."""
+        """The arguments of `fused_experts` that do not change from call to call."""
         weights: LayerWeights = self.quant_config.layer_weights
         tensors = [it for it in weights.layer._parameters.values() if it is not None]
         addresses = [it.data_ptr() for it in tensors]
@@ -203,7 +204,7 @@ class MoeExperts(modular_kernel.FusedMoEExpertsModular):
 
 
 def _unsupported(config: FusedMoEConfig) -> str | None:
-    """What vLLM's `_supports_*` questions leave out."""
+    """Name what the kernels cannot run, where vLLM has no `_supports_*` question for it."""
     if config.in_dtype not in (torch.bfloat16, torch.float16, torch.float32):
         return f"{config.in_dtype} activations"
     if config.activation.value in activations.NAMES:

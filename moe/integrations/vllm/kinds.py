@@ -24,12 +24,12 @@ class Kind:
     names: Mapping[str, str] = field(default_factory=lambda: _PLAIN_NAMES)
     block: Extent = (0, 0)
     activations: Any = None  # The dtype that the checkpoint wants them quantised to, if any.
-    online: Mapping[str, Any] | None = None  # Weights arrive in 16 bits, for these options.
+    online: Mapping[str, Any] | None = None  # If set, `quantize` gets these options at loading.
     declined: str | None = None
 
     @property
     def is_fp8(self) -> bool:
-        """vLLM's own code prepares these for a plugin."""
+        """Whether it is an fp8 scheme, whose weights vLLM itself prepares for a plugin."""
         return self.scheme in (schemes.FP8_BLOCK, schemes.FP8_CHANNEL, schemes.FP8_TENSOR)
 
     @property
@@ -103,16 +103,12 @@ def _nvfp4(scheme: Scheme, names: dict[str, str], overall: str) -> Callable[[Any
 def _integers(
     bits: int, group: int, names: dict[str, str], zeros: str | None = None, gptq: bool = False
 ) -> Kind:
-    by_bits = (
-        {4: schemes.GPTQ_INT4, 8: schemes.GPTQ_INT8}
-        if gptq
-        else {4: schemes.COMPRESSED_INT4, 8: schemes.COMPRESSED_INT8}
-    )
+    scheme = schemes.integer_scheme(bits, gptq)
     return Kind(
-        by_bits.get(bits, by_bits[4]),
+        scheme or schemes.COMPRESSED_INT4,  # A declined kind is never converted.
         names | ({"zeros": zeros} if zeros else {}),
         (1, max(group, 0)),
-        declined=None if bits in by_bits else f"the kernels do not take {bits}-bit integers",
+        declined=None if scheme else f"the kernels do not take {bits}-bit integers",
     )
 
 

@@ -17,20 +17,19 @@ from vllm.model_executor.utils import is_weights_pre_processed, move_parameter, 
 from moe.formats.registry import FORMATS
 from moe.formats.scale_checks import shared_input_scale
 from moe.formats.weight import QuantizedWeight, Weight, quantize
-from moe.integrations.serving import A8, BF12, FP7
-from moe.integrations.serving.backends import served_format
+from moe.integrations.serving import A8
+from moe.integrations.serving.backends import balancer_refusal, served_format, unchanged_reason
 from moe.integrations.serving.layout import padded_intermediate
 from moe.integrations.serving.packing import pack_layer
+from moe.integrations.serving.schemes import PROJECTIONS
 from moe.integrations.vllm import activations, updates
 from moe.integrations.vllm.experts import MoeExperts
 from moe.integrations.vllm.kinds import Kind, loaded_fp8_kind
 from moe.integrations.vllm.routing import take_over_routing
-from moe.integrations.vllm.weights import PROJECTIONS, SHRINKING, LayerWeights
+from moe.integrations.vllm.weights import SHRINKING, LayerWeights
 
 # vLLM deletes this flag of a layer whenever it has loaded all the weights afresh.
 CONVERTED = "_already_called_process_weights_after_loading"
-
-_NEEDED = {BF12: "bfloat16", FP7: "block fp8", A8: "mxfp4 or int4"}
 
 _log = init_logger("vllm.moe")
 
@@ -82,7 +81,7 @@ def _share_input_scales(layer: Any) -> None:
 def _check_scales(layer: Any, weight_of: Callable[[str], Weight]) -> None:
     config = layer.moe_config
     numbering = f" (with EP rank {config.ep_rank}'s experts numbered from 0)" * config.use_ep
-    for projection, name in zip(PROJECTIONS, ("gate_up", "down"), strict=True):
+    for projection, name in PROJECTIONS.items():
         if isinstance(weight := weight_of(projection), QuantizedWeight):
             weight.check_scales(f"{name} of {layer.layer_name}{numbering}")
 
@@ -147,8 +146,7 @@ class Served(FusedMoEMethodBase):
         """Why the experts cannot take the format that the back end's name asks for."""
         config, stored, wanted = self.moe, self.kind.scheme.format, self._wanted_format()
         if wanted == stored:
-            needed = _NEEDED.get(config.moe_backend)
-            return needed and f"they are {stored}, not {needed}"
+            return unchanged_reason(config.moe_backend, stored)
         if wanted not in SHRINKING:
             return None
         if self.offloads:
@@ -160,9 +158,7 @@ class Served(FusedMoEMethodBase):
             and not getattr(self, "uses_meta_device", False)
         ):
             return "vLLM pads them with values that it leaves unset"
-        if wanted == "fp7" and config.moe_parallel_config.enable_eplb:
-            return "the expert balancer needs one format in all layers and on all ranks"
-        return None
+        return balancer_refusal(wanted) if config.moe_parallel_config.enable_eplb else None
 
     def _convert_first(self, layer: Any) -> LayerWeights:
         """Decide the layer's format, which it then keeps."""
@@ -225,7 +221,7 @@ class Served(FusedMoEMethodBase):
             _check_scales(weights.layer, weights.weight)
 
     def _quantize(self: Any, layer: Any) -> None:
-        """vLLM's online quantisation, by our quantisers."""
+        """Carry out vLLM's online quantisation with our quantisers."""
         kind = self.kind
 
         def both(*projections: Tensor) -> tuple[Tensor, ...]:
@@ -243,7 +239,7 @@ class Served(FusedMoEMethodBase):
 
 
 class WeightOnly(Served):
-    """For the methods whose sizes and quant config depend on which of vLLM's kernels they run."""
+    """A mixin for the methods whose sizes and quant config depend on vLLM's choice of kernel."""
 
     @property
     def supports_eplb(self) -> bool:

@@ -14,7 +14,8 @@ from vllm.model_executor.model_loader.reload import direct
 from vllm.model_executor.model_loader.reload.lifecycle import weight_update_active
 from vllm.model_executor.model_loader.sharded_state_loader import ShardedStateLoader
 
-from moe.integrations.vllm.weights import PROJECTIONS, LayerWeights
+from moe.integrations.serving.schemes import PROJECTIONS
+from moe.integrations.vllm.weights import LayerWeights
 
 
 def needs_direct_reload() -> bool:
@@ -82,7 +83,7 @@ def _converting(
 
 @functools.cache
 def hook_loaders() -> None:
-    """Only a process that runs one of our back ends comes here."""
+    """Patch vLLM's choice of reload and its saving, in a process that runs our back ends."""
     refusal, save = direct._module_refusal, ShardedStateLoader.save_model
 
     def module_refusal(model: Module) -> str | None:

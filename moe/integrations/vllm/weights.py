@@ -15,10 +15,9 @@ from vllm.model_executor.utils import replace_parameter
 from moe.formats.weight import QuantizedWeight, Weight
 from moe.integrations.serving.layout import deinterleaved, interleaved
 from moe.integrations.serving.packing import pack, unpack
-from moe.integrations.serving.schemes import Loaded
+from moe.integrations.serving.schemes import PROJECTIONS, Loaded, tensors_of, weight_from
 from moe.integrations.vllm.kinds import Kind
 
-PROJECTIONS = ("w13", "w2")
 SHRINKING = ("bf12", "fp7")  # These formats replace the checkpoint's tensors with smaller ones.
 _EXPERTS_AT_ONCE = 8  # This bounds the scratch memory of a conversion.
 
@@ -26,7 +25,7 @@ Tensors = dict[str, Tensor]  # by the fields of `Loaded`, and "bias"
 
 
 class _Place(NamedTuple):
-    """Where one of our tensors lies, and how it looks there."""
+    """The parameter that holds one of our tensors, and the dtype and shape to view it with."""
 
     parameter: str
     dtype: torch.dtype
@@ -63,9 +62,7 @@ class LayerWeights:
         tensors.pop("bias", None)
         if "input_scale" in self.kind.names:
             tensors["input_scale"] = getattr(self.layer, f"{projection}_input_scale").data
-        if "scales" not in tensors:
-            return tensors["values"]
-        return QuantizedWeight(format=self.format, **tensors)
+        return weight_from(tensors, self.format)
 
     def bias(self, projection: str) -> Tensor | None:
         return getattr(self.layer, f"{projection}_bias").data if self.has_bias else None
@@ -77,7 +74,7 @@ class LayerWeights:
         return {field: f"{projection}_{name}" for field, name in names.items()}
 
     def added_parameters(self) -> set[str]:
-        """Those that the checkpoint does not have."""
+        """The names of the parameters that we add to the checkpoint's."""
         ours = {it.parameter for places in self._places.values() for it in places.values()}
         return ours - {name for it in PROJECTIONS for name in self.names(it).values()}
 
@@ -124,7 +121,7 @@ class LayerWeights:
         ours = {field: it[experts] for field, it in self._ours(projection).items()}
         if self.shrinks:
             packed = QuantizedWeight(ours["values"], ours["scales"], self.format)
-            return loaded | _tensors(unpack(packed))
+            return loaded | tensors_of(unpack(packed))
         names, places = self.names(projection), self._places[projection]
         rewritten = [it for it in ours if places[it].written and places[it].parameter == names[it]]
         if self._deinterleaves(projection):
@@ -157,7 +154,7 @@ class LayerWeights:
 
     def _converted(self, projection: str, loaded: Tensors) -> Tensors:
         weight = self._weight_of(loaded)
-        tensors = _tensors(pack(weight, self.format) if self.shrinks else weight)
+        tensors = tensors_of(pack(weight, self.format) if self.shrinks else weight)
         if self.has_bias:
             tensors["bias"] = loaded["bias"]
         if not self._deinterleaves(projection):
@@ -184,7 +181,3 @@ class LayerWeights:
             name = names[field] if fits or not written else f"{projection}_moe_{field}"
             places[field] = _Place(name, ours.dtype, tuple(ours.shape[1:]), written)
         return places
-
-
-def _tensors(weight: Weight) -> Tensors:
-    return {"values": weight} if isinstance(weight, Tensor) else weight.tensors()

@@ -113,9 +113,14 @@ def test_a_name_that_does_not_apply_says_so_even_where_warnings_are_hidden(start
     start("moe_bf12")
     assert format_of(Checkpoint.random("fp16").build()) == "fp16"
     assert lines() == [
-        "--moe-runner-backend moe_bf12 runs experts as moe does: they are fp16, and it changes "
-        "only bf16."
+        "--moe-runner-backend moe_bf12 runs experts as moe does: they are fp16, not bf16."
     ]
+
+
+def test_the_balancer_keeps_fp8_unpacked_since_ranks_could_decide_differently(start, lines):
+    start("moe_fp7", enable_eplb=True)
+    assert format_of(Checkpoint.random("fp8").build()) == "fp8"
+    assert len(lines()) == 1 and "the expert balancer needs one format" in lines()[0]
 
 
 @pytest.fixture

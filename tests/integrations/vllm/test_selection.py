@@ -169,7 +169,7 @@ def test_a_strict_scheme_is_declined(triton_runs, warnings_of_vllm, monkeypatch)
     ("backend", "scheme", "fields", "reason"),
     [
         ("moe_bf12", "block", {}, "they are fp8"),
-        ("moe_bf12", None, {"in_dtype": torch.float16}, "not bfloat16"),
+        ("moe_bf12", None, {"in_dtype": torch.float16}, "they are fp16, not bf16"),
         ("moe_bf12", None, {"intermediate_size_per_partition_unpadded": 96}, "pads them"),
         ("moe_fp7", None, {}, "they are bf16, not block fp8"),
         ("moe_fp7", "channel", {}, "not block fp8"),
