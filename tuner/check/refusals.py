@@ -33,7 +33,7 @@ def model_refusal(server: Server, job: Job, config: dict[str, Any]) -> str | Non
 
 
 def split_refusal(server: Server, job: Job) -> str | None:
-    """A split that the server cannot load with any back end raises TunerError."""
+    """Why our back end declines the split. Raises TunerError if no back end can load it."""
     stored, size = source_of(job.format)[1], job.shape.intermediate_size
     block = job.quantization.block(job.format) or FORMATS[stored].block or (0, 0)
     gpt_oss = stored == "mxfp4" and job.layer.get("expert_bias")  # It is split by whole groups.
@@ -41,7 +41,9 @@ def split_refusal(server: Server, job: Job) -> str | None:
         return None
     cut = f"tp={job.tp} leaves each GPU I={size}, which cuts the scale groups of {block[1]}"
     remedy = f"use a smaller tp, or ep={job.tp * job.ep}"
-    if job.quantization.method == "compressed-tensors":
+    # Our back end for SGLang repeats the scales of any checkpoint, unless the cut is too fine.
+    too_fine = limits.split_refusal(stored, block, size)
+    if job.quantization.method == "compressed-tensors" and (server is VLLM or too_fine):
         raise TunerError(f"{cut}. {server.title} cannot load that with any back end: {remedy}")
     padded = server is VLLM and stored == "fp8"
-    return f"{cut} ({remedy})" if limits.split_refusal(stored, block, size) and not padded else None
+    return f"{cut} ({remedy})" if too_fine and not padded else None

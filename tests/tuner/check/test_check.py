@@ -45,6 +45,7 @@ def gpu_job(tmp_path, device, monkeypatch):
         (packed_int4(32), "tp=4", "int4, in groups of 32", "-tp 4 --moe-backend moe"),
         (AWQ, "ep=2", "with zero points", "-tp 2 --enable-expert-parallel --moe-backend moe"),
         (FP8, "tp=2 target=sglang", "blocks of 128 x 128", "--tp-size 2 --moe-runner-backend moe"),
+        (packed_int4(128), "tp=4 target=sglang", "in int4", "--tp-size 4 --moe-runner-backend moe"),
         (UNKNOWN, "", "leaves these experts to vLLM: ", "-tp 1"),
         (FP8 | {"weight_block_size": [16, 16]}, "", "fp8 blocks of [16, 16]", "-tp 1"),
         (MXFP4, "tp=16", "cuts the scale groups of 32", "-tp 16"),
@@ -109,6 +110,7 @@ def test_with_no_gpu_named_a_preset_is_checked_as_it_ships(capsys):
     ("words", "message"),
     [
         ("tp=4", "cuts the scale groups of 128.*ep=4"),
+        ("tp=16 target=sglang", "SGLang cannot load that"),
         ("tp=2 ep=2", "tp=4 or ep=4"),
         ("dtype=fp8", "experts are in int4"),
         ("target=trt", "vllm or sglang"),
