@@ -1,6 +1,6 @@
 """Times CUDA graphs against each other, and measures the rates that this GPU really reaches.
 
-A lap is one timed replay of a contender's calls. In a race, the contenders take laps in turns.
+A lap is one timed replay of a contender's calls. The contenders take their laps in turns.
 """
 
 import gc
@@ -110,7 +110,7 @@ class GraphClock:
         return self._start.elapsed_time(self._end) * 1e3 / calls
 
 
-def race(
+def time_runs(
     runs: Mapping[_Name, Run], calls: int, rounds: int = ROUNDS, clock: Clock | None = None
 ) -> dict[_Name, Timing]:
     """Time each contender's `calls` calls."""
@@ -154,6 +154,6 @@ def _measure_ceilings(gpu: Gpu) -> Ceilings:
     if gpu.has_fp8:
         a8, b8 = a.to(gpu.fp8_dtype), b.to(gpu.fp8_dtype)
         runs["fp8"] = lambda _: torch._scaled_mm(a8, b8.T, one, one, out_dtype=torch.bfloat16)
-    us = {name: timing.us for name, timing in race(runs, calls=2, rounds=3).items()}
+    us = {name: timing.us for name, timing in time_runs(runs, calls=2, rounds=3).items()}
     tflops = [2 * side**3 / us.get(name, us["bf16"]) / 1e6 for name in ("bf16", "fp8")]
     return Ceilings(big.nbytes / us["read"] / 1e6, *tflops)

@@ -19,7 +19,7 @@ from moe.tiles.shape import BACKWARD, FORWARD, Shape
 from moe.tiles.tile import Tile
 from tuner.calibrate.stages import Stages
 from tuner.config.job import split_shape
-from tuner.timing import GraphClock, Run, race
+from tuner.timing import GraphClock, Run, time_runs
 from tuner.workers.compile_pool import CompilePool, DryRun, compile_workers
 from tuner.workload.batches import Workload
 
@@ -95,7 +95,7 @@ def sweep(cases: Sequence[SweepCase], out: Path) -> None:
                 tiles = plausible(name, case.shape, tokens, gpu)
                 runs = {tile: run for tile in tiles if _works(run := stages.run(name, tile))}
                 cell = {"gpu": asdict(gpu), "shape": asdict(case.shape), "tokens": tokens}
-                times = race(runs, len(batch.calls), _ROUNDS, clock)
+                times = time_runs(runs, len(batch.calls), _ROUNDS, clock)
                 trials = [[tile.to_json(), round(timing.us, 2)] for tile, timing in times.items()]
                 with out.open("a") as file:
                     print(json.dumps(cell | {"gemm": name, "trials": trials}), file=file)

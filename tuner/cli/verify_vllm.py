@@ -13,7 +13,7 @@ from tuner.cli.jobs import overrides_of, parser_for
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
 from tuner.targets.server.vllm import VllmTarget
-from tuner.timing import Clock, GraphClock, race
+from tuner.timing import Clock, GraphClock, time_runs
 from tuner.tune import PRELOAD
 from tuner.tune.runner import tune
 from tuner.workers.processes import start_server
@@ -32,7 +32,7 @@ def check(target: VllmTarget, clock: Clock) -> None:
         runs = {name: target.bind(batch, cell, tile) for name, tile in tiles.items()}
         if not (error := batch.error(runs["file"])) < batch.tolerance:
             raise TunerError(f"{target.path()} gives a relative error of {error:.3g} at T={cell}")
-        file, default = race(runs, len(batch.calls), clock=clock).values()
+        file, default = time_runs(runs, len(batch.calls), clock=clock).values()
         speed_ups.append(f"{cell}:{default.us / file.us:.3f}")
         if file.us / default.us > 1 + _NOISE_MULTIPLE * (file.noise + default.noise):
             slower.append(cell.tokens)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from tuner.targets.base import Cell, Choice, Result
 from tuner.targets.server.advice import TOKENS, Comparison
-from tuner.tune.search import Race, Timer, Trial
+from tuner.tune.search import Request, Timer, Trial
 
 
 async def compare(
@@ -20,7 +20,7 @@ async def compare(
     for cell in dict.fromkeys(nearest):
         if not (running := [rival for rival in rivals if rival not in found.untimed]):
             return
-        trials = await timer(Race(cell, "backends", running, results[cell].choice))
+        trials = await timer(Request(cell, "backends", running, results[cell].choice))
         for rival in running:
             trial = trials.get(rival, Trial(error="the budget ran out"))
             if trial.error or not trial.anchor_us:

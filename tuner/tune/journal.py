@@ -14,7 +14,7 @@ from moe.tables.files import locked, parse_json
 from tuner.output import base_versions
 from tuner.targets.base import LAYER, Choice, Target
 from tuner.targets.moe import resolve
-from tuner.tune.search import Race, Timer, Trial
+from tuner.tune.search import Request, Timer, Trial
 from tuner.workload.routing import routing_identity
 
 FORMAT_VERSION = 1
@@ -48,31 +48,31 @@ class Journal:
         self.path, self._target, self._timer = path, target, timer
         self._conditions = {"format_version": FORMAT_VERSION, **conditions(target)}
         self._known = self._read() if target.job.resume else {}
-        self.trials: list[tuple[Race, Choice, Trial]] = []  # all that this run used
+        self.trials: list[tuple[Request, Choice, Trial]] = []  # all that this run used
         self.resumed = 0  # how many of those came from the file
 
-    async def __call__(self, race: Race) -> Mapping[Choice, Trial]:
-        lines = {choice: self._line(race, choice) for choice in race.choices}
+    async def __call__(self, request: Request) -> Mapping[Choice, Trial]:
+        lines = {choice: self._line(request, choice) for choice in request.choices}
         found = {c: self._known[key] for c in lines if (key := _key(lines[c])) in self._known}
-        if race.anchor is None:  # With nothing known to work, a failure may be the machine's.
+        if request.anchor is None:  # With nothing known to work, a failure may be the machine's.
             found = {choice: trial for choice, trial in found.items() if not trial.error}
         self.resumed += len(found)
-        self.trials += [(race, choice, trial) for choice, trial in found.items()]
+        self.trials += [(request, choice, trial) for choice, trial in found.items()]
         missing = [choice for choice in lines if choice not in found]
         if missing:
-            fresh = await self._timer(race._replace(choices=missing))
+            fresh = await self._timer(request._replace(choices=missing))
             self._append([lines[choice] | _outcome(trial) for choice, trial in fresh.items()])
-            self.trials += [(race, choice, trial) for choice, trial in fresh.items()]
+            self.trials += [(request, choice, trial) for choice, trial in fresh.items()]
             found |= fresh
         return found
 
-    def _line(self, race: Race, choice: Choice) -> dict[str, Any]:
-        tokens, pass_name = race.cell
-        runner, resolved = resolve(self._target, race.cell, choice)
+    def _line(self, request: Request, choice: Choice) -> dict[str, Any]:
+        tokens, pass_name = request.cell
+        runner, resolved = resolve(self._target, request.cell, choice)
         tiles = runner.to_json(resolved)
         if choice == LAYER:
             tiles = {LAYER: tiles, **runner.versions()}
-        return {"tokens": tokens, "pass": pass_name, "stage": race.stage, "tiles": tiles}
+        return {"tokens": tokens, "pass": pass_name, "stage": request.stage, "tiles": tiles}
 
     def _append(self, lines: list[dict[str, Any]]) -> None:
         text = "".join(json.dumps(line | self._conditions) + "\n" for line in lines)

@@ -16,7 +16,7 @@ from tuner.timing import Clock
 from tuner.tune import session
 from tuner.tune.journal import OUT_OF_MEMORY
 from tuner.tune.rig import COMPILING_MULTIPLE, Turns
-from tuner.tune.search import Race, Trial
+from tuner.tune.search import Request, Trial
 from tuner.workers.compile_pool import Built, CompilePool
 from tuner.workers.processes import Queue, Worker, WorkerError
 
@@ -68,53 +68,59 @@ class Measurer:
                 builds.append(build(self._pool, self.target, cell, likely, priority + 0.5))
         await asyncio.gather(*builds)
 
-    async def __call__(self, race: Race) -> Mapping[Choice, Trial]:
-        trials = await self._build_and_time(race)
-        self.cut_short |= len(trials) < len(race.choices)
+    async def __call__(self, request: Request) -> Mapping[Choice, Trial]:
+        trials = await self._build_and_time(request)
+        self.cut_short |= len(trials) < len(request.choices)
         return trials
 
-    async def _build_and_time(self, race: Race) -> dict[Choice, Trial]:
-        final, priority = race.is_final, self._order[race.cell]
-        trials = {c: Trial(error=UNCHANGED) for c in race.choices if self._is_inert(race, c)}
-        choices = [choice for choice in race.choices if choice not in trials]
-        anchors = [] if race.anchor is None or not choices else [race.anchor]
+    async def _build_and_time(self, request: Request) -> dict[Choice, Trial]:
+        final, priority = request.is_final, self._order[request.cell]
+        trials = {c: Trial(error=UNCHANGED) for c in request.choices if self._is_inert(request, c)}
+        choices = [choice for choice in request.choices if choice not in trials]
+        anchors = [] if request.anchor is None or not choices else [request.anchor]
         left = None if final or self._explore_until == math.inf else self._left()
         if not choices or left == 0:
             return trials
         try:
-            building = build(self._pool, self.target, race.cell, anchors + choices, priority)
-            trials |= self._not_worth_timing(race, await asyncio.wait_for(building, left))
+            building = build(self._pool, self.target, request.cell, anchors + choices, priority)
+            trials |= self._not_worth_timing(request, await asyncio.wait_for(building, left))
         except asyncio.TimeoutError:
             return trials
         if choices := [choice for choice in choices if choice not in trials]:
             async with self._queue.borrow(priority) as worker:
                 if final or self._left():
-                    trials |= await self._time(worker, race, choices)
+                    trials |= await self._time(worker, request, choices)
         return trials
 
     def _left(self) -> float:
         return max(self._explore_until - time.monotonic(), 0)
 
-    def _is_inert(self, race: Race, choice: Choice) -> bool:
-        return race.kinds.get(choice) in self._inert
+    def _is_inert(self, request: Request, choice: Choice) -> bool:
+        return request.kinds.get(choice) in self._inert
 
-    def _not_worth_timing(self, race: Race, built: Mapping[Choice, Built]) -> dict[Choice, Trial]:
+    def _not_worth_timing(
+        self, request: Request, built: Mapping[Choice, Built]
+    ) -> dict[Choice, Trial]:
         trials = {}
-        for choice in race.choices:
+        for choice in request.choices:
             if choice in built and built[choice].error:
                 trials[choice] = Trial(error=built[choice].error)
-            elif choice in race.kinds and built.get(choice) == built[race.anchor]:
+            elif choice in request.kinds and built.get(choice) == built[request.anchor]:
                 trials[choice] = Trial(error=UNCHANGED)
-                self._inert.add(race.kinds[choice])
+                self._inert.add(request.kinds[choice])
         return trials
 
-    async def _time(self, worker: Worker, race: Race, choices: list[Choice]) -> dict[Choice, Trial]:
+    async def _time(
+        self, worker: Worker, request: Request, choices: list[Choice]
+    ) -> dict[Choice, Trial]:
         """Time the choices in turns with the anchor. One that fails does not affect the others."""
-        runners = list(dict.fromkeys([*([] if race.anchor is None else [race.anchor]), *choices]))
-        final, failed = race.is_final, {}
+        runners = list(
+            dict.fromkeys([*([] if request.anchor is None else [request.anchor]), *choices])
+        )
+        final, failed = request.is_final, {}
         loaded: list[Choice] = []
         # Another back end compiles its kernels at its first call, and not in our pool.
-        patience = COMPILING_MULTIPLE if race.stage == "backends" else 1
+        patience = COMPILING_MULTIPLE if request.stage == "backends" else 1
         while pending := [c for c in runners if c not in failed and c not in loaded]:
             suspect = self.target.suspect(pending[0])
             if suspect in self._faults:
@@ -122,12 +128,12 @@ class Measurer:
                 continue
             await self._open(worker)
             try:
-                args = race.cell, pending[0], race.stage, not loaded
+                args = request.cell, pending[0], request.stage, not loaded
                 error = await self._call(worker, "checking", session.load, *args, patience=patience)
             except WorkerError as crash:
                 error, loaded = str(crash), []
                 if suspect is not None:  # A hang would cost a timeout at every batch size.
-                    self._faults[suspect] = f"at T={race.cell}, {error}"
+                    self._faults[suspect] = f"at T={request.cell}, {error}"
                 self._crashes += 1
                 if self._crashes >= _MOST_CRASHES:
                     raise TunerError(f"every candidate fails on this GPU: {error}") from None
@@ -142,18 +148,18 @@ class Measurer:
             return trials
         try:
             timings, floor_us = await self._call(
-                worker, "timing", session.time_laps, race.cell, final
+                worker, "timing", session.time_laps, request.cell, final
             )
         except WorkerError as crash:
             if len(rest) == 1:
                 return trials | {rest[0]: Trial(error=str(crash))}
             for choice in rest:  # One at a time, to find the culprit.
-                trials |= await self._time(worker, race, [choice])
+                trials |= await self._time(worker, request, [choice])
             return trials
-        if race.anchor is not None and race.anchor not in timings:
-            reason = f"its anchor failed: {failed[race.anchor].error}"
+        if request.anchor is not None and request.anchor not in timings:
+            reason = f"its anchor failed: {failed[request.anchor].error}"
             return trials | {choice: Trial(error=reason) for choice in rest}
-        anchor_us, anchor_noise = timings.get(race.anchor, (None, 0.0))
+        anchor_us, anchor_noise = timings.get(request.anchor, (None, 0.0))
         for choice in rest:
             us, noise = timings[choice]
             trials[choice] = Trial(us, noise, anchor_us, anchor_noise, floor_us)

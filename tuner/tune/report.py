@@ -26,7 +26,7 @@ from tuner.targets.base import Choice, Result, Target
 from tuner.tune.journal import Journal, conditions
 from tuner.tune.measure import UNCHANGED
 from tuner.tune.plots import plots
-from tuner.tune.search import Race, Trial
+from tuner.tune.search import Request, Trial
 from tuner.tune.tile_table import LEGEND, tile_rows
 
 _SOURCES = {
@@ -57,7 +57,7 @@ class Outcome:
 
     def trials(self, stage: str) -> list[Trial]:
         used = self.journal.trials if self.journal else []
-        return [trial for race, _, trial in used if race.stage == stage]
+        return [trial for request, _, trial in used if request.stage == stage]
 
 
 def artifact(job: Job, kind: str, suffix: str) -> Path:
@@ -88,10 +88,10 @@ def show_progress(result: Result, done: int, total: int, started: float) -> None
     print(f"[{done}/{total} {elapsed:.0f} s] T={result.cell}: {state}", flush=True)
 
 
-def show_failures(race: Race, trials: Mapping[Choice, Trial]) -> None:
+def show_failures(request: Request, trials: Mapping[Choice, Trial]) -> None:
     for choice, trial in trials.items():
         if trial.error not in (None, UNCHANGED):
-            print(f"  skipped at T={race.cell}: {choice}: {trial.error}", flush=True)
+            print(f"  skipped at T={request.cell}: {choice}: {trial.error}", flush=True)
 
 
 def publish(outcome: Outcome) -> None:

@@ -21,7 +21,7 @@ from tuner.tune.journal import Journal
 from tuner.tune.measure import Measurer, build
 from tuner.tune.report import Outcome
 from tuner.tune.rig import Rig, log_path
-from tuner.tune.search import Race, Timer, Trial, search
+from tuner.tune.search import Request, Timer, Trial, search
 from tuner.workers.processes import Worker
 
 _EXPLORING_SHARE = 0.75  # The rest of a budget is kept for the final rounds.
@@ -162,9 +162,9 @@ class _Run:
         self.outcome.journal = journal
         extras = [LAYER] if self.job.target != "moe" and self.job.source == "measured" else []
 
-        async def logged(race: Race) -> Mapping[Choice, Trial]:
-            trials = await journal(race)
-            report.show_failures(race, trials)
+        async def logged(request: Request) -> Mapping[Choice, Trial]:
+            trials = await journal(request)
+            report.show_failures(request, trials)
             return trials
 
         await _together(*(self._keep(search(target, c, logged, extras)) for c in self.cells))
@@ -176,7 +176,7 @@ class _Run:
             if built[choice].error is None:
                 return Result(cell, choice, "predicted", target.predicted_us(cell, choice))
             error = str(built[choice].error)
-            report.show_failures(Race(cell, "trial", [choice]), {choice: Trial(error=error)})
+            report.show_failures(Request(cell, "trial", [choice]), {choice: Trial(error=error)})
         raise TunerError(f"no tile builds for {job.gpu.name} at {cell} tokens ({error}): check hw=")
 
     async def _keep(self, work: Awaitable[Result]) -> None:
@@ -199,9 +199,9 @@ async def _together(*work: Awaitable[None]) -> None:
 
 
 def _replaying(recorded: Callable[[Cell, Choice], float]) -> Timer:
-    async def timer(race: Race) -> Mapping[Choice, Trial]:
-        anchor_us = None if race.anchor is None else recorded(race.cell, race.anchor)
-        times = {choice: recorded(race.cell, choice) for choice in race.choices}
+    async def timer(request: Request) -> Mapping[Choice, Trial]:
+        anchor_us = None if request.anchor is None else recorded(request.cell, request.anchor)
+        times = {choice: recorded(request.cell, choice) for choice in request.choices}
         return {
             choice: Trial(us, anchor_us=anchor_us) if us < math.inf else Trial(error="not recorded")
             for choice, us in times.items()

@@ -10,7 +10,7 @@ _FINALISTS = 3
 _MOST_SKEWED = 1.05  # the time, as a multiple of the default's, that a rival may take under skew
 
 
-class Race(NamedTuple):
+class Request(NamedTuple):
     """Choices to time in turns with an anchor: a known choice that cancels the GPU's drift."""
 
     cell: Cell
@@ -39,7 +39,7 @@ class Trial(NamedTuple):
 
 
 # A timer leaves out the choices for which the budget has no time left.
-Timer = Callable[[Race], Awaitable[Mapping[Choice, Trial]]]
+Timer = Callable[[Request], Awaitable[Mapping[Choice, Trial]]]
 
 
 async def search(target: Target, cell: Cell, timer: Timer, extras: Sequence[Choice] = ()) -> Result:
@@ -59,7 +59,7 @@ async def search(target: Target, cell: Cell, timer: Timer, extras: Sequence[Choi
     leader = min([anchor, *rivals], key=times.__getitem__)
     hints = target.job.hints and target.max_trials > 1
     hinted = await _best_hint(target, cell, leader, timer) if hints else []
-    finals = await timer(Race(cell, "final", [anchor, *rivals, *hinted, *extras], anchor))
+    finals = await timer(Request(cell, "final", [anchor, *rivals, *hinted, *extras], anchor))
     winner = anchor
     # A later group must win beyond the noise, so ties go to the default, and then to no hint.
     for group in (rivals, hinted):
@@ -90,7 +90,7 @@ async def _explore(
     choices = [default]
     while choices:
         base = times.get(default, math.inf)
-        trials = await timer(Race(cell, "trial", choices, default if base < math.inf else None))
+        trials = await timer(Request(cell, "trial", choices, default if base < math.inf else None))
         if not trials:
             return times, False
         for choice in choices:
@@ -106,14 +106,14 @@ async def _sound_under_skew(
     cell: Cell, rivals: list[Choice], default: Choice, timer: Timer
 ) -> list[Choice]:
     """Real routing is uneven, so a small gain under even routing must not cost much there."""
-    trials = await timer(Race(cell, "skewed", rivals, default))
+    trials = await timer(Request(cell, "skewed", rivals, default))
     return [rival for rival in rivals if rival not in trials or trials[rival].ratio < _MOST_SKEWED]
 
 
 async def _best_hint(target: Target, cell: Cell, best: Choice, timer: Timer) -> list[Choice]:
     """The one variant of `best` that deserves a place in the final, if any does."""
     kinds = dict(target.variants(cell, best))
-    trials = await timer(Race(cell, "hint", list(kinds), best, kinds)) if kinds else {}
+    trials = await timer(Request(cell, "hint", list(kinds), best, kinds)) if kinds else {}
     faster = [choice for choice, trial in trials.items() if trial.ratio < 1]
     return sorted(faster, key=lambda choice: trials[choice].ratio)[:1]
 

@@ -221,7 +221,7 @@ def test_the_other_grids(make_job):
     )
 
 
-def test_tuned_vllm_files_join_the_race(make_job, tmp_path):
+def test_tuned_vllm_files_are_timed_too(make_job, tmp_path):
     job = make_job(f"bench.vllm_folder={tmp_path}/mine", "bench.vllm_trials=2")
     for folder, block_m in (("tuned/vllm", 256), ("mine", 512)):
         path = tmp_path / folder / VLLM.file_name(job.shape, job.gpu.name)

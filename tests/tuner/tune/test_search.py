@@ -20,27 +20,27 @@ from tuner.tune.search import Trial, search
 
 
 def run_search(target, us, cell=Cell(9), noise=0.005, extras=()):  # noqa: B008
-    """`us(choice, stage)` gives the times. Returns the result and the races."""
-    races = []
+    """`us(choice, stage)` gives the times. Returns the result and the requests."""
+    requests = []
 
-    async def timer(race):
-        races.append(race)
-        anchor = None if race.anchor is None else us(race.anchor, race.stage)
+    async def timer(request):
+        requests.append(request)
+        anchor = None if request.anchor is None else us(request.anchor, request.stage)
         return {
             choice: Trial(time, noise, anchor, noise) if time < math.inf else Trial(error="failed")
-            for choice in race.choices
-            for time in [us(choice, race.stage)]
+            for choice in request.choices
+            for time in [us(choice, request.stage)]
         }
 
-    return asyncio.run(search(target, cell, timer, extras)), races
+    return asyncio.run(search(target, cell, timer, extras)), requests
 
 
 def test_a_lucky_reading_does_not_displace_the_default(tmp_path):
     def us(choice, stage):
         return 100.0 if choice == "default" else 95.0 if stage == "trial" else 104.0
 
-    result, races = run_search(Scripted(make_job(tmp_path), ("default", "lucky")), us)
-    assert races[-1].stage == "final" and set(races[-1].choices) == {"default", "lucky"}
+    result, requests = run_search(Scripted(make_job(tmp_path), ("default", "lucky")), us)
+    assert requests[-1].stage == "final" and set(requests[-1].choices) == {"default", "lucky"}
     assert (result.choice, result.us, result.default_us) == ("default", 100.0, 100.0)
 
 
@@ -50,7 +50,7 @@ def test_the_default_wins_within_the_noise(tmp_path, rival, winner):
     assert run_search(target, lambda choice, _: float(choice))[0].choice == winner
 
 
-def test_drift_between_races_is_cancelled(tmp_path):
+def test_drift_between_requests_is_cancelled(tmp_path):
     target = Scripted(make_job(tmp_path), ("100", "90"))
     heat = iter([1.0, *[1.3] * 10])
     assert run_search(target, lambda choice, _: float(choice) * next(heat))[0].choice == "90"
@@ -101,8 +101,10 @@ def test_gemms_are_tuned_apart_and_their_winners_combined(qwen, cell):
         changed += sum(tile != default[name] for name, tile in choice.items())
         return 100.0 - 5 * changed if choice.sorts == default.sorts else 200.0
 
-    result, races = run_search(qwen, us, cell)
-    tried = [choice for race in races if race.stage == "trial" for choice in race.choices]
+    result, requests = run_search(qwen, us, cell)
+    tried = [
+        choice for request in requests if request.stage == "trial" for choice in request.choices
+    ]
     assert max(Counter(tried).values()) == 1
     assert all(len({choice[name] for choice in tried}) <= 4 for name in default)
     varied = {n for c in tried for n in c if c.sorts == default.sorts and c[n] != default[n]}
@@ -117,8 +119,10 @@ def test_one_broken_tile_of_the_default_does_not_sink_the_search(qwen):
 
 
 def tried(target, cell):
-    races = run_search(target, lambda choice, _: 100.0, cell)[1]
-    return [choice for race in races if race.stage == "trial" for choice in race.choices]
+    requests = run_search(target, lambda choice, _: 100.0, cell)[1]
+    return [
+        choice for request in requests if request.stage == "trial" for choice in request.choices
+    ]
 
 
 def on_its_gpu(overrides):

@@ -1,4 +1,4 @@
-"""Weights, routings and the race."""
+"""Weights, routings and their timing."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from moe.inputs import DIFFERENTIABLE
 from moe.tiles.gpu import INTERPRETER
 from tests.tuner.fakes import LAYER, ScriptedClock
 from tuner.config.job import split_shape
-from tuner.timing import race, take_turns
+from tuner.timing import take_turns, time_runs
 from tuner.workload.batches import Workload
 from tuner.workload.gradients import backward_error
 
@@ -96,6 +96,6 @@ def test_contenders_take_turns_and_an_outlier_does_not_count():
     assert timings["a"] == (12.0, pytest.approx(1 / 12)) and timings["b"].us == 20.0
 
 
-def test_a_race_runs_each_contender_before_recording_it():
+def test_each_contender_runs_before_it_is_recorded():
     ran = []
-    assert race({"a": ran.append}, 4, clock=ScriptedClock())["a"].us == 100.0 and ran == [3]
+    assert time_runs({"a": ran.append}, 4, clock=ScriptedClock())["a"].us == 100.0 and ran == [3]

@@ -68,7 +68,7 @@ def entries(job: Job, batch: Batch, fused: bool = False) -> Entries:
     with flashinfer_cache.compiling_together():
         for trial in trials.values():
             trial(0)
-    times = timing.race(trials, min(len(calls), _TUNING_CALLS), _TUNING_ROUNDS)
+    times = timing.time_runs(trials, min(len(calls), _TUNING_CALLS), _TUNING_ROUNDS)
     winners = best_pairings({tactic: found.us for tactic, found in times.items()})
     return {str(tactic): partial(run, tactic) for tactic in winners}
 
