@@ -19,7 +19,7 @@ class Maker(NamedTuple):
     size: int = 128  # the least H and I that vLLM loads
 
 
-def _compressed(preset, format, size=128, **changes):
+def compressed(preset, format, size=128, **changes):
     from compressed_tensors import quantization as maker
     from compressed_tensors.compressors.base import compress_module, decompress_module
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
@@ -115,17 +115,17 @@ def _deepseek_v4():
 
 
 MAKERS = {
-    "mxfp4": lambda: _compressed("MXFP4A16", "mxfp4"),
-    "mxfp4_w4a4": lambda: _compressed("MXFP4", "mxfp4"),
+    "mxfp4": lambda: compressed("MXFP4A16", "mxfp4"),
+    "mxfp4_w4a4": lambda: compressed("MXFP4", "mxfp4"),
     "deepseek_v4": _deepseek_v4,
-    "mxfp8": lambda: _compressed("MXFP8", "mxfp8"),
-    "nvfp4": lambda: _compressed("NVFP4", "nvfp4"),
-    "int4": lambda: _compressed("W4A16", "int4"),
-    "int4_g32": lambda: _compressed("W4A16", "int4", group_size=32),
-    "int4_zeros": lambda: _compressed("W4A16_ASYM", "int4", group_size=64),
-    "int4_w4a8": lambda: _compressed("W4AFP8", "int4_a8", 256),
-    "int8": lambda: _compressed("W8A16", "int8", strategy="group", group_size=64),
-    "int8_rows": lambda: _compressed("W8A16", "int8", strategy="channel", group_size=None),
+    "mxfp8": lambda: compressed("MXFP8", "mxfp8"),
+    "nvfp4": lambda: compressed("NVFP4", "nvfp4"),
+    "int4": lambda: compressed("W4A16", "int4"),
+    "int4_g32": lambda: compressed("W4A16", "int4", group_size=32),
+    "int4_zeros": lambda: compressed("W4A16_ASYM", "int4", group_size=64),
+    "int4_w4a8": lambda: compressed("W4AFP8", "int4_a8", 256),
+    "int8": lambda: compressed("W8A16", "int8", strategy="group", group_size=64),
+    "int8_rows": lambda: compressed("W8A16", "int8", strategy="channel", group_size=None),
     "awq": lambda: _integers("awq", 4, 64),
     "awq_g128": lambda: _integers("awq", 4, 128),
     "gptq": lambda: _integers("gptq", 4, 32),

@@ -55,15 +55,6 @@ def check_method(method: Any) -> None:
         refuse(f"quant_method={reprlib.repr(method)}")
 
 
-def read_format(source: Any) -> str | None:
-    """The format that a model's routed experts load in; None if they are unquantised."""
-    if (settings := read_expert_settings(source)) is None:
-        return None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # They are about loading.
-        return make_decoder(settings).format
-
-
 def read_expert_settings(source: Any) -> Settings | None:
     """The quantisation settings of a model's routed experts; None if they are unquantised.
 

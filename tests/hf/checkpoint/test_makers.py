@@ -6,6 +6,7 @@ import torch
 from moe.reference import relative_error
 from tests.hf.checkpoint.written import dequantized, load, write_block
 from tests.hf.ranks import load_as_rank
+from tests.integrations.makers import compressed
 
 
 def varied(rows, depth):
@@ -55,31 +56,9 @@ def test_modelopt(format, tmp_path):
     ],
 )
 def test_compressed_tensors(preset, format, tmp_path):
-    maker = pytest.importorskip("compressed_tensors.quantization")
-    from compressed_tensors.compressors.base import compress_module, decompress_module
-    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-
-    scheme = maker.preset_name_to_scheme(preset, ["Linear"])
-    if scheme.weights.group_size == 128:  # It does not divide the experts' width.
-        scheme.weights.group_size = 64
-
-    def write(rows, depth):
-        linear = torch.nn.Linear(depth, rows, bias=False, dtype=torch.bfloat16)
-        linear.requires_grad_(False).weight.copy_(varied(rows, depth))
-        maker.initialize_module_for_quantization(linear, scheme)
-        groups, overall = linear.weight.view(rows, -1, scheme.weights.group_size or depth), None
-        if format == "nvfp4":
-            overall = generate_gparam(groups.min(), groups.max())
-            linear.weight_global_scale.data.copy_(overall)
-        scales, zeros = calculate_qparams(groups.amin(2), groups.amax(2), scheme.weights, overall)
-        linear.weight_scale.data.copy_(scales)
-        linear.weight_zero_point.data.copy_(zeros)
-        compress_module(linear)
-        tensors = {name: tensor.clone() for name, tensor in linear.state_dict().items()}
-        decompress_module(linear)
-        return tensors, linear.weight.float()
-
-    write(16, 64)  # This names the scheme's format.
-    settings = maker.QuantizationConfig(config_groups={"group_0": scheme}, format=scheme.format)
-    # It dequantises to bf16.
-    check(tmp_path, write, settings.model_dump(mode="json"), format, 0.003)
+    presets = pytest.importorskip("compressed_tensors.quantization")
+    group = presets.preset_name_to_scheme(preset, ["Linear"]).weights.group_size
+    changes = {"group_size": 64} if group == 128 else {}  # 128 does not divide the experts' width.
+    config, write, *_ = compressed(preset, format, **changes)
+    # The package dequantises to bf16.
+    check(tmp_path, lambda *shape: write(varied(*shape)), config, format, 0.003)

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from moe.hf.checkpoint.schemes import read_format
+from moe.integrations.serving.checkpoint import read_experts
 from tests.hf import stored
 from tests.hf.checkpoint.written import (
     EXPERTS,
@@ -69,7 +69,7 @@ def only_attention(quantization):
 def test_experts_that_a_scheme_leaves_out_load_whatever_it_is(tmp_path, quantization):
     tensors, _, down = write_block(unquantized)
     assert torch.equal(load(tmp_path, tensors, quantization).experts.down, down)
-    assert read_format(tmp_path) is None
+    assert read_experts(tmp_path).scheme.format == "bf16"
 
 
 def test_gptq_takes_a_modules_own_group_size(tmp_path):
@@ -96,7 +96,8 @@ def test_mixed_precision_gives_each_module_its_algorithm(tmp_path, by_matrix):
     shared, _, down = write_expert("shared_experts", SCHEMES["modelopt mxfp8"][2])
     layer = load(tmp_path, tensors | shared, None, n_shared_experts=1)
     assert all(map(torch.equal, dequantized(layer), expected))
-    assert torch.equal(layer.shared.down, down.bfloat16()) and read_format(tmp_path) == "nvfp4"
+    assert torch.equal(layer.shared.down, down.bfloat16())
+    assert read_experts(tmp_path).scheme.format == "nvfp4"
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])

@@ -7,7 +7,8 @@ import torch
 
 from moe import MoELayer
 from moe.formats.registry import FORMATS
-from moe.hf.checkpoint.schemes import fp8_format, read_format
+from moe.hf.checkpoint.schemes import fp8_format
+from moe.integrations.serving.checkpoint import read_experts
 from moe.reference import relative_error
 from tests.hf import stored, tiny
 from tests.hf.checkpoint.written import (
@@ -32,7 +33,7 @@ def test_a_scheme_loads_exactly_and_stays_packed(scheme, tmp_path):
     format, quantization, writer = SCHEMES[scheme]
     tensors, gate_up, down = write_block(writer)
     layer = load(tmp_path, tensors, quantization)
-    assert layer.experts.format == format == read_format(tmp_path)
+    assert layer.experts.format == format == read_experts(tmp_path).scheme.format
     assert layer.experts.down.nbytes * 8 == down.numel() * FORMATS[format].bits
     assert all(map(torch.equal, dequantized(layer), (gate_up, down)))
 

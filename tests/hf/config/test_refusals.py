@@ -6,9 +6,9 @@ import re
 import pytest
 
 from moe import MoELayer
-from moe.hf.checkpoint.schemes import read_format
 from moe.hf.config import names, schedule
 from moe.hf.config.keywords import read_config, read_sizes
+from moe.integrations.serving.checkpoint import read_experts
 from tests.hf.config.test_keywords import HUNYUAN, KIMI, NEMOTRON, ORDINARY, STEP
 from tests.hf.stored import SCHEMES
 
@@ -105,7 +105,7 @@ def test_any_config_gives_a_result_or_one_line():
         extended = quantization | {rng.choice(rules): rng.choice(JUNK)}
         config["quantization_config"] = rng.choice([spoil(quantization, rng), extended])
         layer = rng.choice([None, 1, 3])
-        for read, arguments in ((read_config, [layer]), (read_sizes, [layer]), (read_format, [])):
+        for read, arguments in ((read_config, [layer]), (read_sizes, [layer]), (read_experts, [])):
             try:
                 read(config, *arguments)
             except ValueError as error:

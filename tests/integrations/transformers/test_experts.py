@@ -124,16 +124,19 @@ def fp8_experts(device, fields, **quantization):
     model = tiny.make_model(
         "qwen3_moe", **{"hidden_size": 256, "moe_intermediate_size": 128} | fields
     )
-    twin = copy.deepcopy(tiny.moe_block(model).experts)
+    unpacked = copy.deepcopy(tiny.moe_block(model).experts)
     settings = transformers.FineGrainedFP8Config(**quantization)
     settings.expert_dtype = fields.get("expert_dtype", "fp8")  # Later releases look for it here.
     replace_with_fp8_linear(model, quantization_config=settings)
     model.set_experts_implementation("moe")
     experts = tiny.moe_block(model).experts.to_empty(device="cpu")
-    twin._apply_gate, twin.config._experts_implementation = experts._apply_gate, "batched_mm"
+    unpacked._apply_gate, unpacked.config._experts_implementation = (
+        experts._apply_gate,
+        "batched_mm",
+    )
     for name in ("gate_up_proj", "down_proj"):
         values, scales = getattr(experts, name).data, getattr(experts, f"{name}_scale_inv").data
-        plain = getattr(twin, name).data
+        plain = getattr(unpacked, name).data
         for expert, (rows, depth) in enumerate([plain.shape[1:]] * EXPERTS):
             if values.dtype == torch.int8:
                 parts, plain[expert] = stored.mxfp4(rows, depth)
@@ -145,7 +148,7 @@ def fp8_experts(device, fields, **quantization):
                 values[expert], scales[expert] = parts["weight"], parts["weight_scale"]
         if settings.activation_scheme == "static":
             getattr(experts, f"{name}_activation_scale").data.uniform_(0.02, 0.04)
-    return experts.to(device), twin.to(device)
+    return experts.to(device), unpacked.to(device)
 
 
 def exact_in_fp8(tokens, width):
@@ -174,12 +177,12 @@ def exact_in_fp8(tokens, width):
     ],
 )
 def test_fp8_experts_run_in_place_and_pass_gradients_on(fields, quantization, fused, device):
-    experts, twin = fp8_experts(device, fields, **quantization)
+    experts, unpacked = fp8_experts(device, fields, **quantization)
     x, (ids, topk_weights) = exact_in_fp8(2, 256).to(device), routing(2, device)
     inputs = x.requires_grad_(), topk_weights.requires_grad_()
     with Calls() as calls:
         output = experts(x, ids, topk_weights)
-    expected, direction = twin(x.float(), ids, topk_weights), torch.randn_like(x)
+    expected, direction = unpacked(x.float(), ids, topk_weights), torch.randn_like(x)
     assert output.dtype == x.dtype and relative_error(output, expected) < 0.06
     assert calls.saw(experts.down_proj) == fused
     gradients = (torch.autograd.grad(y, inputs, direction.to(y)) for y in (output, expected))
@@ -190,15 +193,15 @@ def test_fp8_experts_run_in_place_and_pass_gradients_on(fields, quantization, fu
 def test_scales_that_are_bytes_are_exponents(block, device):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
-    experts, twin = fp8_experts(device, {}, weight_block_size=block, scale_fmt="ue8m0")
+    experts, unpacked = fp8_experts(device, {}, weight_block_size=block, scale_fmt="ue8m0")
     for name in ("gate_up_proj", "down_proj"):
         values, scales = getattr(experts, name).data, getattr(experts, f"{name}_scale_inv").data
         scales = scales.view(torch.uint8)
         setattr(experts, f"{name}_scale_inv", torch.nn.Parameter(scales, requires_grad=False))
-        getattr(twin, name).data = Fp8Dequantize(None)._dequantize_one(values, scales).float()
+        getattr(unpacked, name).data = Fp8Dequantize(None)._dequantize_one(values, scales).float()
     x, picks = torch.randn(2, 256, device=device).bfloat16(), routing(2, device)
     with torch.no_grad():
-        error = relative_error(experts(x, *picks), twin(x.float(), *picks))
+        error = relative_error(experts(x, *picks), unpacked(x.float(), *picks))
     assert error < (0.008 if block == (1, 32) else 0.06)
 
 

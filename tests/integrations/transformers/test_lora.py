@@ -71,10 +71,12 @@ def test_adapters_train_over_packed_experts(plain):
 
 def test_adapters_on_fp8_experts_add_to_the_scaled_weights(plain):
     pair = fp8_experts("cpu", {}, weight_block_size=(1, 32), scale_fmt="ue8m0")
-    packed, twin = (peft.get_peft_model(torch.nn.ModuleDict({"experts": e}), lora()) for e in pair)
-    packed.load_state_dict({n: t for n, t in twin.state_dict().items() if "lora" in n}, False)
+    packed, unpacked = (
+        peft.get_peft_model(torch.nn.ModuleDict({"experts": e}), lora()) for e in pair
+    )
+    packed.load_state_dict({n: t for n, t in unpacked.state_dict().items() if "lora" in n}, False)
     x, picks = torch.randn(5, 256).bfloat16(), routing(5, "cpu")
-    expected = twin.experts(x.float(), *picks)
+    expected = unpacked.experts(x.float(), *picks)
     assert relative_error(packed.experts(x, *picks), expected) < 0.01
     assert relative_error(pair[0](x, *picks), expected) > 0.03
 
