@@ -100,7 +100,7 @@ class GraphClock:
         return capture_graph(all_calls, self._stream, self._pool)[0]
 
     def _lap(self, graph: Any, calls: int, run: Run) -> float:
-        """The graph knows only addresses, so `run` is held for the tensors that it owns."""
+        """Replay once. `run` is passed only to keep its tensors alive for the graph."""
         self._filler.sum()  # Reading evicts the weights, and leaves nothing to write back.
         torch.cuda._sleep(_LAUNCH_CYCLES)  # The host launches the graph meanwhile.
         self._start.record()

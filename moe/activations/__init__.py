@@ -1,6 +1,6 @@
 """The activations, by name. `moe.reference` has them in plain PyTorch.
 
-One is spelt "name" or "name(parameter=number, ...)". Its device functions take fp32 gate and up
+Each is spelt "name" or "name(parameter=number, ...)". Its device functions take fp32 gate and up
 values; one that is not gated is given its input twice.
 """
 
@@ -36,7 +36,7 @@ _FAMILIES = {
     "gelu_ungated": _Family(device.geglu, False, {}),
     "gelu_tanh_ungated": _Family(device.geglu_tanh, False, {}),
 }
-_LARGEST = 10**6  # of a parameter
+_LARGEST = 10**6  # This bounds every parameter.
 _ROUNDINGS = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 

@@ -21,7 +21,7 @@ def gradient_needs_reference(grad: Tensor) -> bool:
 
 
 def needs_gradient(*tensors: Any) -> bool:
-    """Whether any of these tensors or Nones may need one. Under vmap a tensor does not tell."""
+    """Whether any of these tensors may need a gradient. Under vmap a tensor cannot say."""
     return torch.is_grad_enabled() and (
         any(t is not None and t.requires_grad for t in tensors) or is_mapping()
     )

@@ -12,7 +12,7 @@ def of_forward(x: Tensor, routing: Routing, experts: Experts) -> int:
 
 
 def of_backward(x: Tensor, routing: Routing, experts: Experts, wanted: Collection[str]) -> int:
-    """Each product comes again for its weight's gradient, and again for its input's."""
+    """Each GEMM counts once more for its weight's gradient, and once more for its input's."""
     total = 0
     for name, flops in _products(routing, experts):
         passes_through = name.startswith("down") or "x" in wanted

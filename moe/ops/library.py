@@ -66,7 +66,7 @@ def define_pair(
     gradient: tuple[_Function, _Function],
     flops: _Function | None = None,
 ) -> _Function:
-    """An operator, and a `_saving` one with a gradient, which costs time to have.
+    """Register an operator, and a slower `_saving` one that has a gradient.
 
     The function picks between them by its first two arguments.
     """

@@ -93,7 +93,7 @@ def route(
         return plain_route(logits, bias, rule, ids)
     if ids is not None:
         return ids, _call_weigh(logits, ids, *rule)
-    if bias is not None and bias.requires_grad:  # It only chooses.
+    if bias is not None and bias.requires_grad:  # It affects only the picks.
         bias = bias.detach()
     return _call_route(logits, bias, *rule)
 
@@ -179,7 +179,7 @@ def _empty_weights(logits: Tensor, ids: Tensor, *fields: Any) -> Tensor:
 def _keep_routing(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(inputs[0], inputs[1] if isinstance(output, Tensor) else output[0])
     ctx.rule = Rule(*inputs[2:])
-    ctx.set_materialize_grads(False)  # It would fill one for the ids.
+    ctx.set_materialize_grads(False)  # Autograd would allocate zeros for the ids.
 
 
 def _routing_gradient(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

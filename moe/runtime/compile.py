@@ -57,7 +57,7 @@ def compile_in_threads(prepare_thread: Callable[[], object] | None = None) -> It
     with COMPILING, _front_ends_in_turn(), _threads(prepare_thread) as pool, ExitStack() as stack:
         try:
             stack.enter_context(triton.AsyncCompileMode(pool, ignore_errors=True))
-        except (AttributeError, TypeError, RuntimeError):  # It has changed, or is already on.
+        except (AttributeError, TypeError, RuntimeError):  # The mode has changed, or is on.
             stack.enter_context(diverted(lambda *launch: None))
         else:
             stack.enter_context(diverted(start))

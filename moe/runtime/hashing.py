@@ -20,7 +20,7 @@ _users = 0
 
 
 def steady_keys() -> AbstractContextManager[None]:
-    """Meanwhile our helpers are hashed before their callers. Other people's keys stay the same."""
+    """Within this context our helpers are hashed before their callers. Others are unaffected."""
     return nullcontext() if _stock_update is None else _patched()
 
 

@@ -58,7 +58,7 @@ def exact_arithmetic() -> Iterator[None]:
 
 
 def _language(patched: dict[int, Any], function: Any) -> Any:
-    """Once for each module in a launch. At every call, it takes most of the interpreter's time."""
+    """Patch each module once a launch. Doing so in every call takes most of the run time."""
     module = id(function.__globals__)
     if module not in patched:
         patched[module] = _stock_language(function)

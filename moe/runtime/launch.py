@@ -100,7 +100,7 @@ def power_of_two(least: int) -> int:
 
 @contextmanager
 def diverted(instead: Callable[..., None]) -> Iterator[None]:
-    """Meanwhile, this thread's launches call `instead(kernel, grid, options, *args)`."""
+    """In this context, this thread's launches call `instead(kernel, grid, options, *args)`."""
     token = _instead.set(instead)
     try:
         with steady_keys():

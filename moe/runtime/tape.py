@@ -106,7 +106,7 @@ class _Script:
         upcoming = iter(encodings)
         args = [
             self._descriptor(arg, lower, upcoming)
-            if hasattr(arg, "block_shape")  # of Triton's or of Gluon's
+            if hasattr(arg, "block_shape")  # It is a tensor descriptor, Triton's or Gluon's.
             else self._items([arg], [lower])
             for arg, lower in zip(launch.args, other.args, strict=True)
         ]
@@ -187,7 +187,7 @@ class _Script:
         return f"{self._object(_Within)}({name}, {offset})" if offset else name
 
     def _factor(self, number: int, other: int) -> int:
-        """Which multiple of the token count they are; 0 for none."""
+        """The multiple of the token count that a number is in both recordings; 0 if none."""
         return number - other if number == (number - other) * self._tokens else 0
 
     def _object(self, value: Any) -> str:
@@ -199,7 +199,7 @@ class _Script:
 
 
 class _Within(NamedTuple):
-    """As a descriptor's base, it stands in for a view that starts `offset` bytes into a tensor."""
+    """A descriptor's base that stands in for a view `offset` bytes into a tensor."""
 
     tensor: Tensor
     offset: int

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 MOST_BYTES = 64 * 2**20
 MOST_NESTING = 100
-MOST_TOKENS = 2**31 - 1  # as a file's key
+MOST_TOKENS = 2**31 - 1  # This is the largest token count that a file may have as a key.
 _POLL_S = 0.02
 _QUIET_S = 1.0  # A lock is held for one write, so a longer wait is worth a message.
 
@@ -119,7 +119,7 @@ def take_lock(file: IO[str], what: str) -> None:
 
 @contextmanager
 def waiting_until(deadline: float) -> Iterator[None]:
-    """Meanwhile, a wait for a lock raises LockedError once `time.monotonic()` passes this."""
+    """In this context, waiting for a lock past this `time.monotonic()` raises LockedError."""
     token = _deadline.set(deadline)
     try:
         yield
@@ -128,7 +128,7 @@ def waiting_until(deadline: float) -> Iterator[None]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader finds the old text or the new, whenever this process dies."""
+    """Replace a file so that a reader finds the old text or the new, even after a crash."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.getpid()}-{os.urandom(4).hex()}.partial")
     try:

@@ -89,7 +89,7 @@ def token_counts(shape: Shape, gpu: Gpu) -> list[int]:
     counts = {*BUCKETS, -(-(2**31) // shape.hidden_size)}
     for source in _sources(_where(), shape, gpu):
         for size in (size for entries in source.entries.values() for size in entries):
-            # The entry itself, and the two places below it where a run of defaults can end.
+            # The two lower counts are the last at which the default tiles can apply.
             counts |= {size, size - 1, (size - 1) // _REACH}
     return sorted(counts - {0})
 
@@ -101,7 +101,7 @@ def user_folders() -> list[Path]:
 
 @contextmanager
 def tables_from(folders: Iterable[Path | str], shipped: bool = True) -> Iterator[None]:
-    """Meanwhile, the whole process looks in `folders` in place of the user's folder."""
+    """In this context, the whole process looks in `folders` in place of the user's folder."""
     _chosen.append(_Places(tuple(map(Path, folders)), shipped))
     forget()
     try:
@@ -170,7 +170,7 @@ def _from_tables(
 
 @cache
 def _sources(where: _Where, shape: Shape, gpu: Gpu) -> tuple[_Source, ...]:
-    if not shape.standard_layout:  # Tables are tuned on the standard one.
+    if not shape.standard_layout:  # Tables are tuned on the standard layout.
         return ()
     if not isinstance(where, _Places):
         where = _Places(tuple(user_folders()), shipped=True)
@@ -242,7 +242,7 @@ def _warn_of_outdated(
 def _read_folder(folder: Path, shape: Shape, gpu: Gpu) -> _Source | None:
     """Our table in the folder or, failing that, a server's file."""
     path, entries, origins = folder / table_name(shape, gpu), {}, {}
-    if not path.is_file():  # Tiles that stay under a finer block's scales stay under these too.
+    if not path.is_file():  # A tile that suits a finer scale block also suits this one.
         path = folder / table_name(shape.as_shard(), gpu)
     if not path.is_file() and shape.top_k > 1 and shape.num_experts == shape.total_experts > 1:
         # SGLang adds a shared expert to the routed ones, which barely changes the best tiles.

@@ -18,7 +18,7 @@ DTYPES = {
     "int8": "int8_w8a16",
     "int4": "int4_w4a16",
 }
-_GROUP = 128  # of AWQ and GPTQ checkpoints, mostly
+_GROUP = 128  # Most AWQ and GPTQ checkpoints have this group size.
 _FP8_BLOCK = 128
 _FINEST_FP8_BLOCK = 32  # It is the K of an fp8 matrix instruction.
 

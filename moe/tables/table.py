@@ -49,7 +49,7 @@ Table = dict[tuple[int, str], Entry]  # by token count and pass
 
 
 def table_name(shape: Shape, gpu: Gpu) -> str:
-    """vLLM's name, then what that leaves out."""
+    """The file's name: the name that vLLM would use, and then the sizes that it leaves out."""
     device = re.sub(r"[\s/]+", "_", gpu.name)
     parts = [f"E={shape.num_experts}", f"N={shape.intermediate_size}", f"device_name={device}"]
     parts.append(f"dtype={shape.format}")

@@ -18,7 +18,7 @@ TOKENS = (1, 8, 64, 256, 1024, 4096, 16384)
 
 class _Listed(NamedTuple):
     model: str
-    formats: tuple[str, ...]  # the first is the others' baseline
+    formats: tuple[str, ...]  # The first is the baseline of the others.
     tp: int = 1
     ep: int = 1
     activation: str | None = None  # in place of the model's own, which some peer lacks

@@ -46,13 +46,13 @@ def _has_all_experts(case: Case) -> bool:
 
 
 def _layer_tokens(case: Case) -> list[int]:
-    """One process cannot hold a share of the experts, and vLLM's function weighs only outputs."""
+    """A `MoELayer` needs several processes for EP, and vLLM's function weighs only outputs."""
     whole = _has_all_experts(case) and not case.job.layer.get("weight_on_input")
     return _up_to(8, case) if whole else []
 
 
 def _training_tokens(case: Case) -> list[int]:
-    """The peers' backward passes take no absent experts."""
+    """The peers' backward passes cannot skip other ranks' experts."""
     trains = _has_all_experts(case) and FORMATS[case.job.format].quantize is None
     return list(case.tokens) if trains else []
 

@@ -11,7 +11,7 @@ from tuner.timing import GraphClock, Lap, Run
 
 Meter = Callable[[BenchProblem, Run], Lap]
 
-HOST_CALLS = 32  # With so few, the launch queue never fills.
+HOST_CALLS = 32  # So few calls never fill the launch queue.
 STEPS_IN_A_RUN = 8
 _HEAD_START_CYCLES = 2_000_000
 
@@ -102,5 +102,5 @@ def kept_memory(problem: BenchProblem, run: Run) -> Lap:
 
 
 def _requested(which: str) -> int:
-    """Bytes as they were asked for. The allocator's blocks would depend on what ran before."""
+    """Count the requested bytes, since the allocator's blocks depend on what ran before."""
     return torch.cuda.memory_stats()[f"requested_bytes.all.{which}"]

@@ -34,7 +34,7 @@ _TITLES = {
 }
 _UNITS = {"us": ("us", 1), "bytes": ("MiB", 2**20)}
 _COSTS = {"moe_new_count": "a token count never seen before", "moe_invariant": "batch invariance"}
-_LEVEL = 0.98  # Two runs can differ by as much, so only a cell below it counts as lost.
+_LEVEL = 0.98  # Two runs can differ by 2%, so only a speed-up below this counts as a loss.
 _PREFILL = 1024
 
 
@@ -180,7 +180,7 @@ def _details(results: Results) -> str:
 
 
 def _flop(row: Row) -> float:
-    """Forward plus backward is three products for each weight."""
+    """The forward and backward passes together make three GEMMs with each weight."""
     sizes = row.sizes
     weights = sizes["hidden_size"] * sizes["intermediate_size"] * (2 + sizes["gated"])
     return 6 * row.tokens * sizes["top_k"] * weights

@@ -16,7 +16,7 @@ from tuner.targets.server.replay import recorded_jobs
 from tuner.targets.server.search import next_tiles
 from tuner.targets.server.vllm import VllmTarget
 
-# Round guesses from the hardware. A fit starts here, so that it owes nothing to a shape left out.
+# Round guesses from the hardware. Fits start from them, so a left-out shape cannot leak in.
 GUESS = ServerConstants(
     memory_share=0.93, wide_share=0.8, narrow_share=0.4, load=0.012, step=0.005, rescale=0.005,
     store=0.05, start=1.5, latency=0.6, stall=1.0, tail=0.3, spill=2.0, scatter=0.02,
@@ -25,7 +25,7 @@ GUESS = ServerConstants(
 
 
 def fit(targets: Sequence[VllmTarget]) -> ServerConstants:
-    """The constants that best order the fast tiles. The level of a cell's times counts less."""
+    """The constants that best rank the fast tiles. Absolute times count for less."""
     start = torch.tensor(GUESS, dtype=torch.float64).log()
     logs = start.clone().requires_grad_()
     optimizer = torch.optim.LBFGS([logs], max_iter=60, line_search_fn="strong_wolfe")

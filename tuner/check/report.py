@@ -79,7 +79,7 @@ def verdict_without_gpu(deployment: ServingPlan) -> Verdict:
 
 
 def verdict_on_gpu(deployment: ServingPlan, speeds: Speeds, no_default: str | None) -> Verdict:
-    """The numbers are right. A back end that rounds more is mentioned, and never chosen."""
+    """The verdict if no number was wrong. A back end that rounds more is never chosen."""
     server, baseline = deployment.server, speeds.baseline
     text, compared = "The numbers are right.", baseline and baseline.is_default
     if baseline:

@@ -16,7 +16,7 @@ from tuner.workers import PRELOAD
 from tuner.workers.processes import Worker, WorkerError
 from tuner.workload.batches import Batch, Workload
 
-_FALLBACK_SHARE = 0.2  # of the time left, which is kept for a second baseline
+_FALLBACK_SHARE = 0.2  # This share of the time left is kept for a second baseline.
 
 _workloads: dict[str, Workload] = {}  # A worker keeps them from one token count to the next.
 
@@ -28,7 +28,7 @@ class Speeds:
     failures: list[str] = field(default_factory=list)
 
     def speed_ups(self, backend: str) -> dict[int, float]:
-        """Over the baseline, by token count."""
+        """A back end's speed-up over the baseline, by token count."""
         if self.baseline is None:
             return {}
         return {tokens: us[self.baseline.name] / us[backend] for tokens, us in self.us.items()}
@@ -44,7 +44,7 @@ def measure_speeds(
     deadline: float,
     clock: Callable[[], Clock],
 ) -> Speeds:
-    """Against the first baseline that runs. The token counts that end in time are kept."""
+    """Time ours against the first baseline that runs, at the token counts that end in time."""
     speeds, worker = Speeds(), Worker(log_path(deployment.job), PRELOAD, has_children=True)
     attempts: list[Baseline | None] = [*baselines] or [None]  # With none, ours are timed alone.
     try:

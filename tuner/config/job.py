@@ -110,7 +110,7 @@ class Job:
 
     @contextmanager
     def selected(self) -> Iterator[None]:
-        """Meanwhile, calls run on the job's device and look their tiles up in its folders."""
+        """In this context, calls run on the job's device and take their tiles from its folders."""
         index = -1 if self.device == "cpu" else self.device
         with tables_from(self.layer_folders), torch.cuda.device(index):
             yield

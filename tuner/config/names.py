@@ -34,7 +34,7 @@ _ALIASES = {
     "model.activation": {"swiglu": "silu swish", "geglu": "gelu", "geglu_tanh": "gelu_tanh"},
     "model.router_dtype": {"bfloat16": "bf16", "float16": "fp16 half", "float32": "fp32 float"},
 }
-# What a name may hold without meaning anything else.
+# These parts of a name do not change its meaning.
 _FILLERS = {
     "model": r"a\d+b(?!.*\d)|\d+e|instruct|thinking|v01$|2507$",
     "hw": r"^(nvidia|amd)|geforce|instinct|sxm[456]?|80gb|hbm3e?",
@@ -52,7 +52,7 @@ def canonical(key: str, text: str) -> str | None:
 
 
 def _spellings(key: str) -> Iterator[tuple[str, str]]:
-    """(our name, a way to write it). A later one wins."""
+    """Pairs of our name and one way to write it. If two clash, the later pair wins."""
     presets = group_files(key) if key in GROUPS else {}
     for name, path in presets.items():
         # A model's file opens with its published name, and a GPU's holds its device name.

@@ -55,7 +55,7 @@ class ModelConfig:
     latent_size: int | None = None
     latent_bias: bool | None = None
     latent_norm_eps: float | None = None
-    ships_in: str | None = name_field()  # not MoELayer's: the published checkpoint's format
+    ships_in: str | None = name_field()  # the published checkpoint's format
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Each job's servers, and its report, which is saved as it grows."""
+"""Sets up each job's servers, and saves its report as the results come in."""
 
 import importlib.metadata
 from collections.abc import Sequence

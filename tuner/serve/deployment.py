@@ -70,12 +70,12 @@ class Deployment(ABC):
 
     @property
     def cache_tokens(self) -> int:
-        """Enough that no request ever waits for a block. The servers set one or two aside."""
+        """A KV cache size at which no request waits. The servers reserve one or two blocks."""
         return (-(-self.request_tokens // _BLOCK) * max(self.job.serve.concurrencies) + 2) * _BLOCK
 
     @property
     def gpu_bytes(self) -> int | None:
-        """What it takes of each GPU beside others. Weights count as they are before packing."""
+        """The memory that it needs on each GPU when it shares them, with unpacked weights."""
         if self.model.weight_bytes is None or self.model.cache_bytes_per_token is None:
             return None
         cache = self.cache_tokens * self.model.cache_bytes_per_token
@@ -103,7 +103,7 @@ class Deployment(ABC):
         return saved
 
     def variables(self) -> dict[str, str]:
-        """Those that the report shows. Tuned files under `out` come before the user's folder."""
+        """The variables that the report shows. Tuned files under `out` outrank the user's."""
         if self.backend == DEFAULT:
             return {}
         ours, shape = is_ours(self.backend), self.job.shape
@@ -156,7 +156,7 @@ def as_words(flags: Mapping[str, Any]) -> list[str]:
 
 
 def find_all(pattern: str, log: str) -> list[str]:
-    """Each match once, since every rank logs the same."""
+    """The distinct matches, since every rank logs the same lines."""
     return list(dict.fromkeys(re.findall(pattern, log)))
 
 

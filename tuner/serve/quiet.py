@@ -14,7 +14,7 @@ _VARIABLE = "MOE_SERVE_START_LOCK"
 
 @contextmanager
 def others_starting(path: Path) -> Iterator[dict[str, str]]:
-    """Yields the variables for a server whose `wait_for_quiet` shall wait until this ends."""
+    """Yields environment variables under which `wait_for_quiet` blocks until this context ends."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

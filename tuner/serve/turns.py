@@ -38,7 +38,7 @@ def time_in_turns(
 
 
 def _schedule(ready: Sequence[Deployment]) -> Iterator[tuple[Deployment, int, int | None]]:
-    """One job after another, since only a job's own servers are compared. Round None warms up."""
+    """Time one job after another, since only its own servers are compared. None is a warm-up."""
     for job in {id(it.job): it.job for it in ready}.values():
         own = [it for it in ready if it.job is job]
         for round in (None, *range(job.serve.rounds)):

@@ -40,7 +40,7 @@ class Variant(NamedTuple):
     """A choice that is worth timing only if it compiles to another binary than its original."""
 
     choice: Choice
-    kind: str  # Once a kind has changed nothing, its other variants are not even compiled.
+    kind: str  # Once a kind of hint leaves the binary unchanged, no more of it are compiled.
 
 
 class Result(NamedTuple):
@@ -52,7 +52,7 @@ class Result(NamedTuple):
     source: str
     us: float | None = None
     default_us: float | None = None
-    noise: float | None = None  # of the speed-up, as a share of it
+    noise: float | None = None  # the speed-up's relative spread
     floor_us: float | None = None
     layer_us: float | None = None  # MoELayer on the same work, if the target is another's kernel
 

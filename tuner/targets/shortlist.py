@@ -106,7 +106,7 @@ def _in_order(
 
 
 def _varied(rivals: list[_Rival]) -> list[_Rival]:
-    """Best first, with a penalty for repeats of a variety, on which the model errs alike."""
+    """Best first, with a penalty on similar tiles, since the model errs alike on those."""
     earlier: Counter[Hashable] = Counter()
     handicapped = []
     for rival in rivals:

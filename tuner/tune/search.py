@@ -11,13 +11,13 @@ _MOST_SKEWED = 1.05  # the time, as a multiple of the default's, that a rival ma
 
 
 class Request(NamedTuple):
-    """Choices to time in turns with an anchor: a known choice that cancels the GPU's drift."""
+    """What a timer is asked to time, in turns with a known `anchor` that cancels clock drift."""
 
     cell: Cell
     stage: str  # "trial", "skewed", "hint", "final" or "backends"
     choices: Sequence[Choice]
     anchor: Choice | None = None
-    kinds: Mapping[Choice, str] = {}  # of the hints
+    kinds: Mapping[Choice, str] = {}  # the kind of each choice that is a cache hint
 
     @property
     def is_final(self) -> bool:

@@ -69,7 +69,7 @@ def start(target: Target, clock: Callable[[], Clock], prepare: bool) -> Target:
 
 
 def measure_ceilings() -> None:
-    """Like `time_laps`, it needs the GPU alone."""
+    """Measure the GPU's bandwidth and matrix rate. No other job may use the GPU meanwhile."""
     (session,) = _sessions
     session.rates = session.clock.ceilings().rates(session.target.job.format)
 
@@ -104,7 +104,7 @@ def load(cell: Cell, choice: Choice, stage: str, first: bool) -> str | None:
 
 
 def time_laps(cell: Cell, final: bool) -> tuple[dict[Choice, Timing], float | None]:
-    """The times of the loaded choices, and in a final the floor."""
+    """The times of the loaded choices, and in the final round the least possible time."""
     (session,) = _sessions
     timings = take_turns(session.laps, ROUNDS if final else _TRIAL_ROUNDS)
     session.laps.clear()

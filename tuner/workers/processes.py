@@ -110,7 +110,7 @@ class Worker:
 
 
 class Queue:
-    """Lends out workers, to the lowest priority number first."""
+    """Lends workers to their callers, the lowest priority number first."""
 
     def __init__(self, workers: list[Worker]) -> None:
         self._idle = list(reversed(workers))

@@ -26,7 +26,7 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 class SheetRow(NamedTuple):
     line: int
     cells: list[str]  # without the empty ones at the end
-    width: int  # with them
+    width: int  # the number of cells, with those empty ones
     delimiter: str
 
 

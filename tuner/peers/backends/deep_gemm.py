@@ -15,7 +15,7 @@ from tuner.peers.backends.common import vllm_module
 from tuner.peers.base import Entries, require, require_layer, require_package
 from tuner.workload.batches import Batch
 
-_BLOCK = 128  # its scale block, and the fewest tokens for which vLLM picks it
+_BLOCK = 128  # DeepGEMM's scale block, and the fewest tokens for which vLLM picks it
 
 
 def check(job: Job) -> None:

@@ -34,7 +34,7 @@ class Comparison:
         return {TRITON: 1.0} | whole
 
     def fastest(self, exact: bool = False) -> Choice:
-        """Within the noise, the one that changes least about a server wins.
+        """The fastest back end. Within the noise, the one that changes a server least wins.
 
         With `exact`, the back ends that round the weights or the activations further are left out.
         """

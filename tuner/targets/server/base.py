@@ -247,7 +247,7 @@ class ServerTarget(Target):
         return serve_command(self.server, self.job, "triton")
 
     def advice(self) -> list[str]:
-        """What the closing lines rest on, and what they do not."""
+        """Notes that say which back ends the recommended command was compared with."""
         found, title = self.comparison or Comparison(), self.server.title
         default, fastest = default_backend(self.job, self.server), found.fastest()
         notes = [f"Not timed: {label(name)} ({why})." for name, why in found.untimed.items()]

@@ -21,9 +21,9 @@ from moe.tiles.tile import Tile
 from tuner.peers.common import ServerTile, settings
 from tuner.peers.formats import SERVER_FORMATS
 
-_REGISTERS = 65536  # of an SM
+_REGISTERS = 65536  # in each SM
 _THREAD_REGISTERS = 255
-_WARPS = 64  # that an SM can hold
+_WARPS = 64  # the most that an SM can hold
 _WIDE_SIDE = 64  # the rows of one asynchronous matrix instruction
 
 

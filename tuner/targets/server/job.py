@@ -39,7 +39,7 @@ def start_file(job: Job, variable: str, name: str) -> ServerFile | None:
     """The file whose tiles are tried first: `server.start`, or one in `variable`'s folder."""
     if job.server.start is None:
         folder = os.environ.get(variable)
-        # Our own output changes as we go, which would make a resumed search take a new turn.
+        # Our own output file is left out: it changes, so a resumed search would try other tiles.
         if not folder or user_path(folder).resolve() == job.folder.resolve():
             return None
         return server_files.find(user_path(folder), job.shape, job.gpu)

@@ -20,7 +20,7 @@ from tuner.workload.sheets import SheetRow, number, read_rows
 _JOB_COLUMNS = ("hw", "model", "tp", "ep", "dtype")
 _COLUMNS = (*_JOB_COLUMNS, "tokens", *TILE_KEYS, "us")
 _MOST_TITLE_ROWS = 20
-_WHOLE = re.compile(r"\+?([0-9]{1,18})([.,]00?)?")  # Three zeros may be a thousand.
+_WHOLE = re.compile(r"\+?([0-9]{1,18})([.,]00?)?")  # "1.000" may mean a thousand.
 _YES, _NO = ("1", "true", "yes", "y", "t"), ("", "0", "false", "no", "n", "f")
 
 

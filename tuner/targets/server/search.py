@@ -20,7 +20,7 @@ _ROUNDS = 4  # The first takes two shares of the trials. Each round waits for th
 # group, the warps and the stages.
 _INVERSE_LENGTH_SCALES = (0.7, 0.5, 0.5, 0.02, 0.3, 0.6)
 _ERROR = 0.04  # the model's relative error for the tile that it ranks first
-_NOISE = 0.005  # of a measurement
+_NOISE = 0.005  # the relative noise of one measurement
 _EXPLORATION = 1.5  # the confidence bound's distance from the mean, in deviations
 
 

@@ -6,7 +6,7 @@ from moe.hf.source import Source, load_config
 from tuner.config.job import Job
 from tuner.targets.server.launch import needs_wna16
 
-# These are built on SGLang's class for DeepSeek-V3, which asks the most of a model.
+# These are built on SGLang's class for DeepSeek-V3, which has the most conditions for fusing.
 _DEEPSEEK = ("DeepseekV3ForCausalLM", "GlmMoeDsaForCausalLM")
 _DEEPSEEK_EXPERTS = 256
 _QWEN3_NEXT = "Qwen3NextForCausalLM"
