@@ -7,7 +7,6 @@ none, raises an error that names it. `tests/test_imports.py` keeps these names o
 import functools
 import pkgutil
 import sys
-import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -171,16 +170,35 @@ GATHER_STATE_DICT = "torch.distributed.checkpoint.state_dict:_gather_state_dict"
 TOTAL_NORM = "torch.nn.utils.clip_grad:_get_total_norm"
 CLIP_WITH_NORM = "torch.nn.utils.clip_grad:_clip_grads_with_norm_"
 UNSCALE_GRADIENTS = "torch.amp:GradScaler._unscale_grads_"
+_STATE = "torch.distributed.checkpoint.state_dict:{}state_dict".format
+# The public functions that would give wrong results without each, and the option that makes them.
+_CALLERS: dict[str, tuple[list[str], str | None]] = {
+    SET_MODEL_BROADCAST: ([_STATE("set_"), _STATE("set_model_")], "broadcast_from_rank0"),
+    GATHER_STATE_DICT: (
+        [_STATE("get_"), _STATE("get_model_"), _STATE("get_optimizer_")],
+        "full_state_dict",
+    ),
+    TOTAL_NORM: (["torch.nn.utils:clip_grad_norm_"], None),
+    UNSCALE_GRADIENTS: (["torch.amp:GradScaler.unscale_"], None),
+    CLIP_WITH_NORM: ([], None),  # torch itself then raises for parameters on several meshes.
+}
 
 
 def intercept(path: str, wrapper: Callable[..., Any], feature: str) -> None:
-    """Replace the function at "module:attribute" by one that calls `wrapper(function, ...)`."""
+    """Replace the function at "module:attribute" by one that calls `wrapper(function, ...)`.
+
+    If a private one is gone, its public callers raise instead. If a public one is, this raises.
+    """
     if (function := find(path)) is None:
-        warnings.warn(
-            f"torch {torch.__version__} has no {path.replace(':', '.')}, which moe needs for "
-            f"{feature}: upgrade moe-triton before you use that",
-            stacklevel=2,
-        )
+        callers, option = _CALLERS.get(path) or _refuse(path, feature)
+
+        def refuse(caller: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+            if option is None or getattr(keywords.get("options"), option, False):
+                _refuse(path, feature)
+            return caller(*args, **keywords)
+
+        for caller in callers:
+            intercept(caller, refuse, feature)
         return
 
     @functools.wraps(function)

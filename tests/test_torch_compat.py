@@ -96,3 +96,19 @@ def test_a_name_with_no_fallback_is_refused_where_it_is_used(renamed):
 
 def test_the_package_imports_and_trains_without_any_of_them():
     assert "launching directly" in run_python("-c", SCRIPT, TRITON_INTERPRET=1)
+
+
+@pytest.mark.parametrize("private", torch_compat._CALLERS)
+def test_a_tool_whose_private_part_is_gone_refuses(private, monkeypatch):
+    """The tools are stand-ins, since intercepting the real ones cannot be undone."""
+    callers, option = torch_compat._CALLERS[private]
+    assert all(map(torch_compat.find, (private, *callers)))
+    tools = SimpleNamespace(public=lambda options=None: "ran")
+    monkeypatch.setattr(torch, "tools", tools, raising=False)
+    monkeypatch.setitem(
+        torch_compat._CALLERS, "torch:tools._gone", (["torch:tools.public"], option)
+    )
+    torch_compat.intercept("torch:tools._gone", None, "split layers")
+    with pytest.raises(RuntimeError, match=r"_gone.*split layers.*upgrade"):
+        tools.public(options=option and SimpleNamespace(**{option: True}))
+    assert option is None or tools.public() == "ran"

@@ -4,6 +4,7 @@ An unset scale may hold NaN, infinity, zero or whatever was in memory.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -37,17 +38,38 @@ def check_projection(weights: Projection, name: str, first_expert: int = 0) -> N
     """See `QuantizedWeight.check_scales`."""
     if weights.scales is None or weights.scales.is_meta or weights.scales.numel() == 0:
         return
-    chunks = weights.scales.split(_EXPERTS_AT_ONCE)
+    scales = weights.scales, weights.global_scales
+    by_part = weights.block == (0, 0)
+    largest = check_set(*scales, by_part, lambda: weights.values, name, first_expert)
+    if (pairs := weights.format.pairs) is not None and not pairs.by_lane and weights.block[0] == 1:
+        _check_range(weights, name, largest)
+
+
+def check_set(
+    scales: Tensor,
+    global_scales: Tensor | None,
+    by_part: bool,
+    values: Callable[[], Tensor],
+    name: str,
+    first_expert: int = 0,
+) -> float:
+    """Refuse unset scales of any format, and return the largest scale.
+
+    `by_part` says that gate and up have one scale each, so that either may be unset. `values` is
+    called only if an expert's scales are zero.
+    """
+    chunks = scales.split(_EXPERTS_AT_ONCE)
     largest = torch.cat([_magnitudes(chunk).amax(2) for chunk in chunks])  # [E, blocks of rows]
-    # Where gate and up have a scale each, either may be unset.
-    wholes = largest if weights.block == (0, 0) else largest.amax(1, keepdim=True)
-    if weights.global_scales is not None:
-        wholes = torch.cat((wholes, weights.global_scales.abs().flatten(1)), 1)
+    wholes = largest if by_part else largest.amax(1, keepdim=True)
+    if global_scales is not None:
+        wholes = torch.cat((wholes, global_scales.abs().flatten(1)), 1)
     # vLLM and SGLang fill the scales that no checkpoint has set with the lowest float32.
     unset = ~(wholes < torch.finfo(torch.float32).max).all(1)
-    for expert in (wholes == 0).any(1).nonzero().flatten().tolist():
-        codes = weights.values[expert].contiguous().view(torch.uint8)
-        unset[expert] |= codes.amin() != codes.amax()  # A blank expert may have scales of zero.
+    if zeroed := (wholes == 0).any(1).nonzero().flatten().tolist():
+        stored = values()
+        for expert in zeroed:  # A blank expert may have scales of zero.
+            codes = stored[expert].contiguous().view(torch.uint8)
+            unset[expert] |= codes.amin() != codes.amax()
     if experts := (unset.nonzero().flatten() + first_expert).tolist():
         listed = ", ".join(map(str, experts[:8])) + " and more" * (len(experts) > 8)
         raise ValueError(
@@ -55,8 +77,7 @@ def check_projection(weights: Projection, name: str, first_expert: int = 0) -> N
             "leaves them for an expert that no token reached: quantise the model again, with "
             "every expert calibrated"
         )
-    if (pairs := weights.format.pairs) is not None and not pairs.by_lane and weights.block[0] == 1:
-        _check_range(weights, name, float(largest.amax()))
+    return float(largest.amax())
 
 
 def _check_range(weights: Projection, name: str, largest: float) -> None:

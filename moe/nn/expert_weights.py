@@ -217,9 +217,11 @@ class ExpertWeights(SplitModule):
 
     def _remember(self) -> None:
         """Write the format's buffer, and cache the `QuantizedWeight`s, which are slow to build."""
-        old: Any = self._buffers.pop("format", None)
+        old: Any = self._buffers.get("format")  # It keeps its place: torch pairs buffers by order.
         self._non_persistent_buffers_set.discard("format")
-        if self._format is not None:  # ZeRO-3 saves nothing but parameters and buffers.
+        if self._format is None:
+            self._buffers.pop("format", None)
+        else:  # ZeRO-3 saves nothing but parameters and buffers.
             new = quantized_state.encode(self._format, self.down.device)
             fits = old is not None and (old.shape, old.device) == (new.shape, new.device)
             self._buffers["format"] = old.copy_(new) if fits and not old.is_inference() else new

@@ -14,7 +14,7 @@ from moe.formats.registry import PLAIN
 from moe.hf.checkpoint import load
 from moe.hf.config import keywords
 from moe.inputs import Rule
-from moe.nn import loaders, peft_base
+from moe.nn import late_adapters, loaders, peft_base
 from moe.nn.call import flatten_call
 from moe.nn.expert_load import NO_GRADIENT, check_kept
 from moe.nn.latent import LatentProjections
@@ -256,6 +256,7 @@ class MoELayer(nn.Module):
         """
         self.experts.add_lora(rank, alpha, dtype or self.router.layer_dtype)
         peft_base.remember_trainable(self)
+        late_adapters.watch(self)
         return self
 
     def merge_lora(self) -> "MoELayer":
@@ -299,7 +300,8 @@ class MoELayer(nn.Module):
 
     def state_dict(self, *args: Any, **keywords: Any) -> Any:
         state = super().state_dict(*args, **keywords)
-        loaders.guard_loaders(state, keywords.get("prefix", ""))
+        loaders.guard_loaders(state, prefix := keywords.get("prefix", ""))
+        loaders.guard_from_pretrained(state, prefix)
         return state
 
     def load_state_dict(
@@ -359,6 +361,8 @@ class MoELayer(nn.Module):
             )
         super()._load_from_state_dict(state, prefix, metadata, *rest)
         self._check_state(state, prefix)
+        if f"{prefix}experts.lora_alpha" in state and not self.experts.lora_rank:
+            late_adapters.watch(self)
         if metadata.get("assign_to_params_buffers"):
             found = (state.get(prefix + key) for key in ("experts.down", "router.weight"))
             down, router = (getattr(tensor, "dtype", None) for tensor in found)

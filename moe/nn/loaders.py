@@ -1,22 +1,22 @@
 """Stops loaders that fill tensors by name from dropping what a checkpoint holds.
 
-`dcp.load` and accelerate read only the keys that a module already has, and never show it the
-others. Quantised values would arrive without their scales, and weights without their adapters.
-Neither offers a hook, so this module compares the two sets of keys before anything is read.
+`dcp.load`, accelerate and transformers read only the keys that a module already has, and never show
+it the others. Quantised values would arrive without their scales, and weights without their
+adapters. None offers a hook, so this module checks the checkpoint before anything is written.
 """
 
-import inspect
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe import torch_compat
 from moe.distributed.layouts import split_parameters
+from moe.formats.scale_checks import check_set
+from moe.nn import checkpoints
+from moe.nn.checkpoints import Checkpoint
 
 
 class Companions(NamedTuple):
@@ -50,9 +50,25 @@ def guard_loaders(state: Mapping[str, Any], prefix: str) -> None:
     dcp and accelerate both ask for the state dict before they read.
     """
     _watch_checkpoints()
-    if files := _files_of_accelerate():
-        own = {key: tensor for key, tensor in state.items() if key.startswith(prefix)}
-        _compare(own, _read_headers(files))
+    if (saved := checkpoints.of_accelerate()) is not None:
+        own = _under(prefix, state)
+        if earlier := _as_saved_earlier(own, saved):
+            _watch_accelerate()
+        _check(own | earlier, saved)
+
+
+def guard_from_pretrained(state: Mapping[str, Any], prefix: str) -> None:
+    """The same for transformers, which also leaves what a checkpoint lacks uninitialised."""
+    endings = {name for rule in _RULES for name in (*rule.anchors, *rule.names)}
+    saved = checkpoints.of_transformers(prefix, tuple(endings))
+    if saved is None or not saved.tensors:
+        return
+    _check(own := _under(prefix, state), saved)
+    if lacking := [key for key in own if key not in saved.tensors and "_lora_" in key]:
+        raise ValueError(
+            f"the model has {lacking[0]}, and the checkpoint has not: call add_lora() after "
+            "from_pretrained()"
+        )
 
 
 def watch_broadcasts() -> None:
@@ -71,6 +87,38 @@ def _watch_checkpoints() -> None:
         torch_compat.intercept(torch_compat.SET_MODEL_BROADCAST, _broadcast, "broadcast_from_rank0")
 
 
+@cache
+def _watch_accelerate() -> None:
+    setter = "accelerate.utils.modeling:set_module_tensor_to_device"
+    torch_compat.intercept(setter, _set_tensor, "packed experts that an earlier release saved")
+
+
+def _set_tensor(
+    set_tensor: Callable[..., Any], module: nn.Module, tensor_name: str, *args: Any, **keywords: Any
+) -> Any:
+    if isinstance(value := keywords.get("value"), Tensor) and value.dim() == 3:
+        path, _, name = tensor_name.rpartition(".")
+        if _lacks_axis(value, getattr(module.get_submodule(path), name)):
+            keywords["value"] = value[:, None]
+    return set_tensor(module, tensor_name, *args, **keywords)
+
+
+def _lacks_axis(saved: Tensor, own: Tensor) -> bool:
+    """`quantize_experts` gives 8-bit values an axis that earlier releases did not."""
+    return saved.element_size() == 1 and own.shape == (*saved.shape[:1], 1, *saved.shape[1:])
+
+
+def _as_saved_earlier(state: Mapping[str, Any], saved: Checkpoint) -> dict[str, Tensor]:
+    """Views without that axis, of the tensors that the checkpoint holds so."""
+    keys = {prefix + name for prefix, rule in _modules(state) for name in rule.anchors}
+    keys &= saved.tensors.keys()
+    return {k: state[k].squeeze(1) for k in keys if _lacks_axis(saved.tensors[k], state[k])}
+
+
+def _under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tensor for key, tensor in state.items() if key.startswith(prefix)}
+
+
 def _modules(state: Mapping[str, Any]) -> Iterator[tuple[str, Companions]]:
     """Each rule with the prefix of each module in `state` to which it applies."""
     for rule in _RULES:
@@ -79,6 +127,15 @@ def _modules(state: Mapping[str, Any]) -> Iterator[tuple[str, Companions]]:
             prefix = key.removesuffix(first)
             if all(prefix + anchor in state for anchor in rule.anchors):
                 yield prefix, rule
+
+
+def _check(state: Mapping[str, Any], saved: Checkpoint) -> None:
+    _compare(state, saved.tensors)
+    anchors = {prefix + name for prefix, rule in _modules(state) for name in rule.anchors}
+    for key in sorted(key for key in anchors if {key, f"{key}_scales"} <= saved.tensors.keys()):
+        scales, overall = saved.read(f"{key}_scales"), f"{key}_global_scales"
+        global_scales = saved.read(overall) if overall in saved.tensors else None
+        check_set(scales, global_scales, scales.shape[1:] == (2, 1), partial(saved.read, key), key)
 
 
 def _compare(state: Mapping[str, Any], saved: Mapping[str, Tensor]) -> None:
@@ -112,18 +169,15 @@ def _difference(key: str, own: Any, saved: Tensor | None, exact: bool) -> str | 
 
 
 def _plan_load(plan: Callable[[Any], Any], planner: Any) -> Any:
-    state, saved = planner.state_dict, {}
-    for prefix, rule in list(_modules(state)):
-        for name in (*rule.anchors, *rule.names):
-            entry = planner.metadata.state_dict_metadata.get(key := prefix + name)
-            if hasattr(entry, "size"):
-                saved[key] = torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
-                if key in state and state[key].dim() == 4 and len(entry.size) == 3:
-                    # `quantize_experts` gives 8-bit values an axis that earlier releases did not.
-                    state[key] = state[key].squeeze(1)
-                if rule.taken and key not in state:
-                    _ask_for(planner, key, saved[key], beside=prefix + rule.anchors[0])
-    _compare(state, saved)
+    state = planner.state_dict
+    rules = {p + name: (p, r) for p, r in _modules(state) for name in (*r.anchors, *r.names)}
+    saved = checkpoints.of_dcp(planner.metadata, rules)
+    state.update(_as_saved_earlier(state, saved))
+    for key, like in saved.tensors.items():
+        prefix, rule = rules[key]
+        if rule.taken and key not in state:
+            _ask_for(planner, key, like, beside=prefix + rule.anchors[0])
+    _check(state, saved)
     return plan(planner)
 
 
@@ -155,39 +209,3 @@ def _broadcast(
             own[key] = split[key]
         else:
             del own[key]
-
-
-def _files_of_accelerate() -> tuple[tuple[Path, int], ...]:
-    """The files, with their times, that a calling `load_checkpoint_in_model` is about to read.
-
-    The stack tells, since programs import that function by name before it could be wrapped. Without
-    a device map it ends in `load_state_dict`, which needs no guard.
-    """
-    loader = getattr(sys.modules.get("accelerate"), "load_checkpoint_in_model", None)
-    frame = None if loader is None else inspect.currentframe()
-    while frame is not None and frame.f_code is not loader.__code__:  # type: ignore[union-attr]
-        frame = frame.f_back
-    if frame is None or frame.f_locals["device_map"] is None:
-        return ()
-    if "checkpoint_files" not in frame.f_locals:
-        raise RuntimeError(
-            "moe cannot tell which files this accelerate reads, so it might drop scales or "
-            "adapters: upgrade moe-triton, or use load_state_dict(..., assign=True)"
-        )
-    paths = map(Path, frame.f_locals["checkpoint_files"])
-    return tuple((path, path.stat().st_mtime_ns) for path in paths)
-
-
-@lru_cache(maxsize=1)
-def _read_headers(files: tuple[tuple[Path, int], ...]) -> dict[str, Tensor]:
-    """Every tensor of the files, on the meta device."""
-    from safetensors import safe_open  # accelerate depends on it.
-
-    found: dict[str, Tensor] = {}
-    for path, _ in files:
-        if path.suffix != ".safetensors":
-            found |= torch.load(path, map_location="meta", weights_only=True)
-            continue
-        with safe_open(path, "pt") as file:  # Its tensors map the file, and read nothing.
-            found |= {key: file.get_tensor(key).to("meta") for key in file.keys()}  # noqa: SIM118
-    return found

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe.distributed.shards import shape_of
 from moe.distributed.split_module import SplitModule
 from moe.formats.weight import shard
+from moe.nn.routed_experts import FACTORS
 
 # Attributes of a module: its base values by name, and the names that the last adapter replaced.
 _BASE = "_lora_base"
@@ -55,6 +57,20 @@ def base_values(module: nn.Module) -> dict[str, Tensor]:
     return dict(vars(module).get(_BASE, {}))
 
 
+def check_gathered(module: nn.Module, names: Iterable[str]) -> None:
+    """ZeRO-3 empties large parameters between their uses, and FSDP1 flattens or removes all."""
+    held = own_tensors(module)
+    for name in names:
+        tensor = held.get(name)
+        is_flat = tensor is None or (name in FACTORS and tensor.dim() != 3)
+        if is_flat or held[name].shape != shape_of(held[name]):
+            raise ValueError(
+                f"{type(module).__name__} holds only a part of {name}: save inside "
+                "deepspeed.zero.GatheredParameters(model.parameters()) under ZeRO-3, or "
+                "FullyShardedDataParallel.summon_full_params(model) under FSDP1"
+            )
+
+
 def trained_values(module: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """All of these tensors, whole and on the CPU, if any of them may differ from the base model's.
 
@@ -64,6 +80,7 @@ def trained_values(module: nn.Module, tensors: dict[str, Tensor]) -> dict[str, T
     if any(tensor.is_meta for tensor in tensors.values()):  # Offloaded modules do not train.
         return {}
     suspects = [n for n, t in tensors.items() if t.requires_grad or n in base or n in replaced]
+    check_gathered(module, tensors if suspects else ())
     whole = {name: _whole(module, name) for name in tensors} if suspects else {}
     if any(n not in base or _differs(module, n, whole[n], base[n]) for n in suspects):
         return {name: tensor.cpu() for name, tensor in whole.items()}

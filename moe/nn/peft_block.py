@@ -42,12 +42,8 @@ class NamedLayer:
 
     def write_adapters(self, release: Release) -> Tensors:
         experts = self.layer.experts
+        peft_base.check_gathered(experts, FACTORS)
         a, b, *down = (experts.gather(factor).cpu() for factor in FACTORS)
-        if a.dim() != 3:
-            raise ValueError(
-                f"{self._experts} holds a flattened part of its adapters: gather the "
-                "parameters that ZeRO-3 or FSDP1 has split, and save them while they are whole"
-            )
         swapped = swaps(release, possible_blocks(self.layer, self.model_type, self.interleaved)[0])
         b = _interleave(b) if self._interleaves() else b
         return to_peft(self._experts, LoRA(a, b, 1), LoRA(down[0], down[1], 1), swapped)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +12,15 @@ from torch import Tensor, nn
 from moe.distributed.shards import whole_shape
 from moe.distributed.split_module import SplitModule
 from moe.hf.source import Source, read_model_json, require
-from moe.nn import peft_base, peft_config
+from moe.nn import late_adapters, peft_base, peft_config
 from moe.nn.layer import MoELayer
 from moe.nn.peft_block import NamedLayer, Tensors
 from moe.nn.peft_config import AdapterConfig
 from moe.nn.peft_families import find_block, join, weight_names
 
 _TENSORS, _ROOT = "adapter_model.safetensors", "base_model.model."
-_WRAPPERS = ("", "_orig_mod", "_checkpoint_wrapped_module")  # the names that wrappers add
+# Wrappers add these names.
+_WRAPPERS = ("", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 Layers = nn.Module | Mapping[str, MoELayer]
 
@@ -45,6 +47,7 @@ def save_lora(
         peft_version: The release of PEFT that will read the folder, if not the installed one.
     """
     safetensors = require("safetensors.torch", "saving adapters")
+    layers = _unwrap(layers)
     named = _named_layers(layers, model_type, interleaved)
     version = peft_config.installed_peft() if peft_version is None else peft_version
     release = peft_config.parse_release(version)
@@ -100,6 +103,7 @@ def load_lora(
         interleaved: As for `save_lora`.
         model_type: As for `save_lora`.
     """
+    layers = _unwrap(layers)
     named = _named_layers(layers, model_type, interleaved)
     config, tensors = _read(Source.of(source))
     example = min((key for key in tensors if "experts." in key), default=min(tensors, default=""))
@@ -131,6 +135,13 @@ def load_lora(
     peft_base.replace(values)
     for one in named:
         _give_adapters(one.layer, adapters[one.layer.experts])
+
+
+def _unwrap(layers: Any) -> Layers:
+    """The model inside DDP or DeepSpeed, whose name for it, "module", any model might use."""
+    inner = getattr(layers, "_orig_mod", layers)
+    wrappers = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
+    return inner.module if any(c.__name__ in wrappers for c in type(inner).__mro__) else layers
 
 
 def _named_layers(
@@ -226,6 +237,8 @@ def _check_values(module: nn.Module, values: Tensors) -> None:
 def _give_adapters(layer: MoELayer, state: Tensors) -> None:
     experts = layer.experts
     if state:
+        if not experts.lora_rank:
+            late_adapters.watch(layer)
         experts.load_state_dict(state, strict=False)
         peft_base.remember_trainable(layer)
     elif experts.lora_rank:  # In place, since an optimiser may hold the factors.

@@ -60,6 +60,7 @@ CASES = {
         ),
         "dp": (
             wrappers.fp32_router,
+            wrappers.adapters_under_wrappers,
             wrappers.buffers_cast_by_fsdp1,
             titan.with_fsdp,
             titan.with_ep,

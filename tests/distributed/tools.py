@@ -224,6 +224,7 @@ def under_deepspeed(world):
     torch.manual_seed(0)
     saved = with_lora(make_layer(dtype=torch.bfloat16).quantize("int4"), alpha=0.7)
     stage_3 = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True}
+    stage_3["stage3_param_persistence_threshold"] = 0
     expected, config = (
         saved(x.bfloat16()),
         {"zero_optimization": stage_3, "bf16": {"enabled": True}},
@@ -236,6 +237,16 @@ def under_deepspeed(world):
     dist.barrier()
     loaded = make_layer(dtype=torch.bfloat16)
     loaded.load_state_dict(torch.load(world.folder / "pytorch_model.bin"))
+    assert torch.equal(loaded(x.bfloat16()), expected)
+
+    with pytest.raises(ValueError, match="GatheredParameters"):
+        moe.save_lora(other, world.folder / "adapters")
+    with deepspeed.zero.GatheredParameters(other.parameters()):
+        moe.save_lora(other, world.folder / "adapters")
+    dist.barrier()
+    for parameter in loaded.parameters():
+        parameter.detach().zero_()
+    moe.load_lora(loaded, world.folder / "adapters")
     assert torch.equal(loaded(x.bfloat16()), expected)
 
     alone = dist.new_subgroups(1)[0]

@@ -159,3 +159,24 @@ def buffers_cast_by_fsdp1(world):
     before = layer.router.selection_bias.add_(7).clone()
     layer.update_selection_bias(0.001)
     assert (layer.router.selection_bias - before).abs().max() == pytest.approx(0.001, rel=0.01)
+
+
+def adapters_under_wrappers(world):
+    """They are refused in a wrapper that is older, and saved from inside a newer one."""
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Linear(64, 64), make_layer()).to(world.device)
+    model, x = copy.deepcopy(whole), torch.randn(5, 64, device=world.device)
+    older = DistributedDataParallel(model)
+    with_lora(model[1])
+    with pytest.raises(ValueError, match="newer than DistributedDataParallel"):
+        older(x)
+    expected, folder = model(x), world.folder / str(dist.get_rank())
+    moe.save_lora(DistributedDataParallel(model), folder / "ddp")
+    wrapped = fsdp1(world, model)
+    with pytest.raises(ValueError, match="summon_full_params"):
+        moe.save_lora(wrapped, folder / "fsdp")
+    with FullyShardedDataParallel.summon_full_params(wrapped):
+        moe.save_lora(wrapped, folder / "fsdp")
+    for name in ("ddp", "fsdp"):
+        moe.load_lora(loaded := copy.deepcopy(whole), folder / name)
+        assert torch.equal(loaded(x), expected)

@@ -225,15 +225,21 @@ def test_a_strict_load_checks_the_keys_first(key, value, message):
     assert_refused(layer, lambda: layer.load_state_dict(state), f"{message} key")
 
 
-def test_unset_scales_are_refused_wherever_they_come_in(tmp_path):
-    layer, source = build("fp8"), build("fp8")
-    source.experts.down_scales[2] = torch.nan
+@pytest.mark.parametrize("load", [*BY_NAME, by_accelerate_from_pickle])
+@pytest.mark.parametrize(("kind", "value"), [("fp8", torch.nan), ("int4_a8", 0), ("mxfp8", 255)])
+def test_unset_scales_are_refused_before_anything_is_written(kind, value, load, tmp_path):
+    layer, source = build(kind), build(kind)
+    source.experts.down_scales[2] = value
     weights, state = source.experts.weights(), source.state_dict()
     assert_refused(layer, lambda: layer.experts.set_weights(*weights), "expert 2")
-    assert_refused(layer, lambda: by_functional_call(layer, state, tmp_path), "expert 2")
-    for load in (by_accelerate, by_dcp):
-        with pytest.raises(ValueError, match="expert 2"):
-            load(build("fp8"), state, tmp_path)(tokens())
+    assert_refused(layer, lambda: load(layer, state, tmp_path), "expert 2")
+
+
+@pytest.mark.parametrize("load", [by_dcp_in_place, by_accelerate])
+def test_a_blank_expert_may_have_scales_of_zero(load, tmp_path):
+    source, x = build("int8"), tokens()
+    source.experts.down[2] = source.experts.down_scales[2] = 0
+    assert torch.equal(load(build("int8"), source.state_dict(), tmp_path)(x), source(x))
 
 
 @pytest.mark.parametrize("own", ["plain", "other qlora"])
@@ -310,3 +316,11 @@ def test_to_empty_keeps_the_format_and_alpha():
     buffers = dict(build("qlora", device="meta").to_empty(device="cpu").named_buffers())
     assert bytes(buffers["experts.format"].tolist()) == b"int4"
     assert buffers["experts.lora_alpha"] == 0.7
+
+
+def test_an_averaged_copy_pairs_its_buffers_with_the_layers():
+    layer, x = build("qlora"), tokens()
+    averaged = torch.optim.swa_utils.AveragedModel(layer)
+    for _ in range(2):
+        averaged.update_parameters(layer)
+    assert torch.equal(averaged(x), layer(x))

@@ -100,3 +100,22 @@ def test_a_refusal_names_its_cause_and_loses_nothing():
     for layer, state in zip((bare, adapted), before, strict=True):
         assert_close(layer.state_dict(), state, 0)
     assert bare.experts.down.requires_grad
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_adapters_that_no_optimiser_holds_are_refused(loaded, plain):
+    layer = make_layer().quantize("int8")
+    early, before = torch.optim.SGD(layer.parameters(), 0.1), layer.router.weight.clone()
+    if loaded:
+        layer.load_state_dict(with_lora(make_layer().quantize("int8")).state_dict())
+        before = layer.router.weight.clone()
+    else:
+        layer.add_lora(4, 6)
+    layer(torch.randn(5, 64)).sum().backward()
+    with pytest.raises(ValueError, match="no optimiser holds its adapters"):
+        early.step()
+    assert torch.equal(layer.router.weight, before)
+    second = torch.optim.SGD(layer.experts.parameters(), 0.1)
+    early.step()
+    second.step()
+    assert not torch.equal(layer.router.weight, before)

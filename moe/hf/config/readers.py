@@ -60,11 +60,12 @@ def _scoring(fields: Fields, found: Found) -> str:
         return "sigmoid" if fields.flag("scoring", "moe_router_use_sigmoid") else "softmax"
     # DeepSeek's fields are used with both functions, and some configs leave out which.
     hints = "n_group", "topk_method", *names.SCALING, *names.SELECTION_BIAS
-    if not fields.has(*names.SCORING) and fields.has(*hints):
+    if not fields.has(*names.SCORING) and (fields.foreign or fields.has(*hints)):
+        hint = next(filter(fields.has, hints), None)
         raise ValueError(
-            f"the config of {fields.model_type} has {next(filter(fields.has, hints))}, but does "
-            'not say how experts are scored: pass scoring="softmax" or "sigmoid", and '
-            "selection_bias=True if its router has one"
+            f"the config of {fields.model_type} {f'has {hint}, but ' if hint else ''}does not say "
+            'how experts are scored: pass scoring="softmax" or "sigmoid", and selection_bias=True '
+            "if its router has one"
         )
     name = fields.text("scoring", *names.SCORING, default="softmax")
     if name not in SCORINGS:

@@ -25,7 +25,7 @@ from moe.integrations.transformers.weights import (
     runs_on_moe,
     weight_names,
 )
-from moe.nn import loaders
+from moe.nn import checkpoints, loaders
 
 # Attributes of a packed module: the dtype that plain weights would have, and the model's config.
 _DTYPE, _CONFIG = "_moe_dtype", "_moe_config"
@@ -177,7 +177,15 @@ def _state_dict(method: Callable[..., Any], model: Any, *args: Any, **keywords: 
     """Experts that are not packed must refuse a packed checkpoint before it is half read, too."""
     state = method(model, *args, **keywords)
     if any(map(is_hooked, model.modules())):
-        loaders.guard_loaders(state, keywords.get("prefix", ""))
+        loaders.guard_loaders(state, prefix := keywords.get("prefix", ""))
+        saved = checkpoints.of_transformers(prefix, (".down_proj", ".down_proj_scales"))
+        found = saved.tensors.keys() if saved else set()
+        if any(f"{key}_scales" in found - state.keys() for key in found & state.keys()):
+            raise ValueError(
+                "from_pretrained() would drop the scales of experts that quantize_experts() "
+                "packed: load the original checkpoint, pack it alike, and give it these files "
+                "with accelerate.load_checkpoint_in_model()"
+            )
     return state
 
 
@@ -206,6 +214,13 @@ def _check_state(module: ExpertsModule, state: Any, prefix: str, *rest: Any) -> 
             raise ValueError(
                 f"{prefix}{name} is {saved} in the state dict and {held} in the model: {_AS_SAVED}"
             )
+    for name in weight_names(module):
+        values = given[name]
+        tensors: Any = {field: given.get(f"{name}_{field}") for field in FIELDS}
+        if type(values) in (Tensor, nn.Parameter) and values.dim() > 2:  # It is not sharded.
+            values = values[:, 0] if values.dim() == 4 else values
+            weight = QuantizedWeight(values, format=getattr(module, FORMAT), **tensors)
+            weight.check_scales(prefix + name)
     state.update({prefix + name: tensor for name, tensor in given.items()})
 
 

@@ -11,6 +11,7 @@ from moe.hf.config.keywords import read_config, read_sizes
 
 ORDINARY = {
     "model_type": "brand_new",
+    "scoring_func": "softmax",
     "hidden_size": 32,
     "intermediate_size": 128,
     "moe_intermediate_size": 16,
@@ -130,7 +131,7 @@ def test_every_kind_of_source_gives_the_same_layer(tmp_path):
         ({"num_experts_per_tok": None}, {"top_k": 2}),
         ({"num_experts_per_tok": [2, 3]}, {"top_k": 2}),
         ({"model_type": "qwen3_moe", "moe_intermediate_size": None}, {"intermediate_size": 16}),
-        ({"routed_scaling_factor": 2.5}, {"scoring": "sigmoid"}),
+        ({"scoring_func": None, "routed_scaling_factor": 2.5}, {"scoring": "sigmoid"}),
         ({"scoring_func": "sparsemax"}, {"scoring": "sigmoid"}),
         ({"hidden_act": "xielu"}, {"activation": "geglu"}),
         ({"swiglu_limit": 10.0, "hidden_act": "gelu"}, {"activation": "geglu"}),
@@ -145,7 +146,11 @@ def test_every_kind_of_source_gives_the_same_layer(tmp_path):
         ({"expert_swiglu_limit_list": [4] * 8}, {"activation": "swiglu(limit=4)"}),
         ({"swiglu_alpha": 1.5}, {"activation": "swiglu_clamped(alpha=1.5)"}),
         ({"norm_topk_prob": None}, {"renormalize": False}),
-        ({"use_expert_bias": True}, {"scoring": "sigmoid"}),
+        ({"scoring_func": None}, {"scoring": "sigmoid"}),
+        (
+            {"model_type": None, "scoring_func": None, "use_expert_bias": True},
+            {"scoring": "sigmoid"},
+        ),
         ({"scoring_func": "softmax", "n_group": 2, "topk_group": 1}, {"selection_bias": True}),
         (
             {"model_type": "llama4", "norm_topk_prob": None, "scoring_func": "softmax"},

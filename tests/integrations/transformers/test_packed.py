@@ -91,7 +91,16 @@ def test_offloaded_experts_keep_their_zero_points():
         assert all(torch.equal(offloaded(TOKENS).logits, expected) for _ in range(2))
 
 
-@pytest.mark.parametrize("load", [by_state_dict, by_dcp])
+@LOADERS
+def test_unset_scales_are_refused_and_change_nothing(load, tmp_path):
+    before, saved = copy.deepcopy(target := make("fp8")), make("fp8")
+    tiny.moe_block(saved).experts.down_proj_scales[1] = 0
+    with pytest.raises((ValueError, dcp.CheckpointException), match="expert 1"):
+        load(saved.state_dict(), target, tmp_path)
+    assert same(target, before)
+
+
+@LOADERS
 def test_values_of_a_plain_weights_shape_load_as_earlier_releases_saved_them(load, tmp_path):
     saved, target = make("int8"), make("int8")
     state = {key: t[:, 0] if t.dim() == 4 else t for key, t in saved.state_dict().items()}
@@ -100,10 +109,16 @@ def test_values_of_a_plain_weights_shape_load_as_earlier_releases_saved_them(loa
 
 
 @pytest.mark.parametrize(("family", "packing"), [("qwen3_moe", "fp8"), ("gpt_oss", "int8")])
-def test_from_pretrained_refuses_what_accelerate_saved(family, packing, tmp_path):
+def test_from_pretrained_refuses_what_accelerate_saved(family, packing, tmp_path, monkeypatch):
     model = make(packing, family)
     accelerate.Accelerator(cpu=True).save_model(model, tmp_path)
     model.config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="load_checkpoint_in_model"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    accelerate.load_checkpoint_in_model(target := make(packing, family), tmp_path)
+    assert same(target, model)
+    # A process that has not registered moe still refuses the shapes.
+    monkeypatch.setattr("moe.nn.checkpoints.of_transformers", lambda *_: None)
     with pytest.raises(RuntimeError, match="mismatch"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
 
