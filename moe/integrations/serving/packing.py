@@ -29,14 +29,22 @@ def pack_layer(gate_up: Weight, down: Weight, format: str) -> Packed:
         packed = Packed(pack(gate_up, format), pack(down, format))
     except ValueError as error:
         return Packed(gate_up, down, str(error))
-    if format == "fp7":
-        added = max(added_error(gate_up, packed.gate_up), added_error(down, packed.down))
-        if added > FP7_ERROR_BOUND:
-            reason = (
-                f"fp7 would add an error of {added:.2%}, over its bound of {FP7_ERROR_BOUND:.1%}"
-            )
-            return Packed(gate_up, down, reason)
-    return packed
+    reason = error_refusal(gate_up, packed.gate_up) or error_refusal(down, packed.down)
+    return Packed(gate_up, down, reason) if reason else packed
+
+
+def error_refusal(source: Weight, packed: Weight) -> str | None:
+    """Why `packed` is too far from `source`. Only fp7's error depends on the weights."""
+    is_fp7 = as_projection(packed).format.name == "fp7"
+    if is_fp7 and (added := added_error(source, packed)) > FP7_ERROR_BOUND:
+        return f"fp7 would add an error of {added:.2%}, over its bound of {FP7_ERROR_BOUND:.1%}"
+    return None
+
+
+def harmed_by_update(layer: str, reason: str) -> str:
+    """The warning for a layer that keeps its format, since CUDA graphs hold its kernels."""
+    remedy = "Restart to run them in fp8."
+    return f"The updated experts of {layer} stay packed, although {reason}. {remedy}"
 
 
 def group_refusal(format: str, group: int) -> str | None:

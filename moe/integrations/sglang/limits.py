@@ -60,14 +60,14 @@ def split_refusal(format: str, block: tuple[int, int], intermediate: int) -> str
 
 
 def say_declined(backend: str, reason: str) -> None:
-    _say(f"--moe-runner-backend {backend} leaves experts to SGLang's own choice: {reason}.")
+    say(f"--moe-runner-backend {backend} leaves experts to SGLang's own choice: {reason}.")
 
 
 def say_unchanged(backend: str, reason: str) -> None:
-    _say(f"--moe-runner-backend {backend} runs experts as moe does: {reason}.")
+    say(f"--moe-runner-backend {backend} runs experts as moe does: {reason}.")
 
 
 @cache
-def _say(line: str) -> None:
-    """Once, and at any log level: `sglang.Engine` hides warnings by default."""
+def say(line: str) -> None:
+    """Log a line once, and at any log level: `sglang.Engine` hides warnings by default."""
     log.log(max(logging.WARNING, log.getEffectiveLevel()), line)

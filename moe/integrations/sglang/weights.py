@@ -20,8 +20,15 @@ from torch.nn import Parameter
 from moe.formats.scale_checks import shared_input_scale
 from moe.formats.weight import QuantizedWeight, Weight
 from moe.integrations.serving import layout
-from moe.integrations.serving.packing import pack, pack_layer, unpack
+from moe.integrations.serving.packing import (
+    error_refusal,
+    harmed_by_update,
+    pack,
+    pack_layer,
+    unpack,
+)
 from moe.integrations.serving.schemes import PROJECTIONS, Loaded, tensors_of, weight_from
+from moe.integrations.sglang.limits import say
 from moe.integrations.sglang.stored import Stored
 
 
@@ -77,7 +84,9 @@ class Weights:
             return  # Nothing was loaded, or it was converted when another layer's turn came.
         try:
             for projection in PROJECTIONS:
-                weight = pack(self._read(projection), self.format)
+                weight = pack(loaded := self._read(projection), self.format)
+                if reason := error_refusal(loaded, weight):
+                    say(harmed_by_update(self._layer.layer_name, reason))
                 for field, tensor in self._tensors(projection, weight).items():
                     if (copy := self._copies.get((projection, field))) is not None:
                         copy.copy_(tensor)

@@ -20,7 +20,7 @@ from moe.formats.weight import QuantizedWeight, Weight, quantize
 from moe.integrations.serving import A8
 from moe.integrations.serving.backends import balancer_refusal, served_format, unchanged_reason
 from moe.integrations.serving.layout import padded_intermediate
-from moe.integrations.serving.packing import pack_layer
+from moe.integrations.serving.packing import harmed_by_update, pack_layer
 from moe.integrations.serving.schemes import PROJECTIONS
 from moe.integrations.vllm import activations, updates
 from moe.integrations.vllm.experts import MoeExperts
@@ -211,11 +211,7 @@ class Served(FusedMoEMethodBase):
             if reason is None:
                 weights.store(*packed)
                 return
-            _log.warning(
-                "The updated experts of %s stay packed, although %s. Restart to run them in fp8.",
-                weights.layer.layer_name,
-                reason,
-            )
+            _log.warning("%s", harmed_by_update(weights.layer.layer_name, reason))
         weights.convert()
         if not weights.shrinks:
             _check_scales(weights.layer, weights.weight)

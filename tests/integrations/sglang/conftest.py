@@ -53,7 +53,7 @@ def lines(caplog):
     """A function that gives our warnings so far. Each is logged once in a process."""
     from moe.integrations.sglang import limits
 
-    limits._say.cache_clear()
+    limits.say.cache_clear()
     ours = limits.log.name
     return lambda: [
         line for name, level, line in caplog.record_tuples if name == ours and level > logging.INFO

@@ -103,3 +103,14 @@ def test_an_update_with_nan_is_refused_and_leaves_the_layer_as_it_was(start, pla
         finish(layer)
     assert old.error(layer) < tolerance(layer)
     assert layer.w13_weight.numel() == 0
+
+
+def test_an_update_that_fp7_harms_says_so(start, lines):
+    start("moe_fp7")
+    layer, new = Checkpoint.random("fp8").build(), Checkpoint.random("fp8")
+    for expert in range(2):  # fp7 rounds such small values coarsely.
+        values = new.tensors[expert, "down"]["weight"]
+        values.copy_(torch.randn(values.shape))
+    new.load(layer)
+    finish(layer)
+    assert len(lines()) == 1 and "Restart to run them in fp8" in lines()[0]
