@@ -5,6 +5,9 @@ import statistics
 from dataclasses import dataclass, field
 
 from moe.integrations.serving import NAMES, PLAIN
+from moe.tables.server_names import Server
+from tuner.config.job import Job
+from tuner.peers.registry import default_backend
 from tuner.targets.base import LAYER, Choice
 
 # The other contenders are `LAYER`, which is the back end `moe`, and our other back ends by name.
@@ -55,3 +58,31 @@ class Comparison:
 def label(contender: Choice) -> str:
     """For one of our back ends, this is also the value of the server's flag."""
     return PLAIN if contender == LAYER else contender
+
+
+def advice_notes(server: Server, job: Job, comparison: Comparison | None) -> list[str]:
+    """Notes that say which back ends the recommended command was compared with."""
+    found, title = comparison or Comparison(), server.title
+    default, fastest = default_backend(job, server), found.fastest()
+    notes = [f"Not timed: {label(name)} ({why})." for name, why in found.untimed.items()]
+    if default == "triton":
+        notes.append(f"Here {title} {server.tested} picks its Triton back end by it")
+    elif DEFAULT in found.means():
+        notes.append(f"{title}'s default back end here is {default}.")
+    else:
+        notes.append(
+            f"Caution: forcing Triton may be slower than {title}'s default back end"
+            f"{f' ({default})' if default else ''}, and so may the command below. Compare them "
+            f"in a server with mode=serve serve.engine={server.package}."
+        )
+    if len(found.means()) > 1:
+        notes.append(
+            f"The fastest that was timed is {label(fastest)}, by the geometric mean over these "
+            "token counts, for the experts alone."
+        )
+    if fastest in NAMES:
+        notes.append(
+            f"{fastest} rounds more than the checkpoint asks for. Of the back ends that keep "
+            f"every bit, the fastest is {label(found.fastest(exact=True))}."
+        )
+    return notes

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from moe.integrations.serving import NAMES, PLAIN
+from moe.integrations.serving import PLAIN
 from moe.tables import server_files
 from moe.tables.files import locked, write_atomically
 from moe.tables.server_files import ServerFile
@@ -28,7 +28,6 @@ from tuner.peers.common import (
     require,
 )
 from tuner.peers.formats import SERVER_FORMATS
-from tuner.peers.registry import default_backend
 from tuner.targets.base import LAYER, Cell, Choice, Result, Target
 from tuner.targets.server.advice import DEFAULT, TRITON, Comparison, label
 from tuner.targets.server.backends import as_served, backend_for, served_shapes
@@ -245,33 +244,6 @@ class ServerTarget(Target):
     def triton_command(self) -> str:
         """The line that makes the server run its Triton kernel."""
         return serve_command(self.server, self.job, "triton")
-
-    def advice(self) -> list[str]:
-        """Notes that say which back ends the recommended command was compared with."""
-        found, title = self.comparison or Comparison(), self.server.title
-        default, fastest = default_backend(self.job, self.server), found.fastest()
-        notes = [f"Not timed: {label(name)} ({why})." for name, why in found.untimed.items()]
-        if default == "triton":
-            notes.append(f"Here {title} {self.server.tested} picks its Triton back end by itself.")
-        elif DEFAULT in found.means():
-            notes.append(f"{title}'s default back end here is {default}.")
-        else:
-            notes.append(
-                f"Caution: forcing Triton may be slower than {title}'s default back end"
-                f"{f' ({default})' if default else ''}, and so may the command below. Compare them "
-                f"in a server with mode=serve serve.engine={self.server.package}."
-            )
-        if len(found.means()) > 1:
-            notes.append(
-                f"The fastest that was timed is {label(fastest)}, by the geometric mean over these "
-                "token counts, for the experts alone."
-            )
-        if fastest in NAMES:
-            notes.append(
-                f"{fastest} rounds more than the checkpoint asks for. Of the back ends that keep "
-                f"every bit, the fastest is {label(found.fastest(exact=True))}."
-            )
-        return notes
 
     def _tile(self, file: ServerFile, cell: Cell) -> ServerTile:
         return ServerTile.from_json(file.entry(cell.tokens)).within_scale(self.shape)

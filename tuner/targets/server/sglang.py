@@ -19,7 +19,7 @@ from tuner.config.job import Job
 from tuner.errors import TunerError
 from tuner.peers.common import ServerTile
 from tuner.peers.sglang import SglangExperts, load
-from tuner.targets.server.advice import TRITON, Comparison
+from tuner.targets.server.advice import TRITON, Comparison, advice_notes
 from tuner.targets.server.base import ServerTarget
 from tuner.targets.server.launch import backend_flag, needs_wna16, serve_command, wna16_notes
 from tuner.targets.server.sglang_fusion import fuses_by_default, fuses_shared_expert
@@ -106,7 +106,7 @@ class SglangTarget(ServerTarget):
         return super().triton_command()
 
     def notes(self) -> list[str]:
-        notes = [*super().notes(), *self.advice()]
+        notes = [*super().notes(), *advice_notes(self.server, self.job, self.comparison)]
         if (self.comparison or Comparison()).fastest() == TRITON:
             otherwise = "use --moe-runner-backend triton in its place"
             if self.job.format != "int4":

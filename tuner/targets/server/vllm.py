@@ -10,7 +10,7 @@ from tuner.peers.common import ServerTile
 from tuner.peers.registry import bind_backend, default_backend
 from tuner.peers.vllm import VllmExperts, entry_of, load
 from tuner.targets.base import Cell, Choice, UnavailableError
-from tuner.targets.server.advice import DEFAULT, TRITON, Comparison
+from tuner.targets.server.advice import DEFAULT, TRITON, Comparison, advice_notes
 from tuner.targets.server.base import ServerTarget
 from tuner.targets.server.launch import backend_flag, needs_wna16, serve_command, wna16_notes
 from tuner.timing import Run
@@ -92,4 +92,5 @@ class VllmTarget(ServerTarget):
                 f"tp={ranks} or of ep={ranks}, and not this one."
             )
         on_triton = (self.comparison or Comparison()).fastest() == TRITON
-        return notes + self.advice() + (wna16_notes(self.job, "drop it") if on_triton else [])
+        notes += advice_notes(self.server, self.job, self.comparison)
+        return notes + (wna16_notes(self.job, "drop it") if on_triton else [])
