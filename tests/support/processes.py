@@ -1,6 +1,7 @@
 """New interpreters, for what cannot share the tests' own: compiling, and changing global state."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -29,3 +30,14 @@ def run_python(*arguments, cwd=ROOT, **variables):
 def first_on_path(*folders):
     """A value for PYTHONPATH."""
     return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
+
+
+def install_entry_points(folder):
+    """Make `folder` look as if the package were installed there, with pyproject.toml's plugins."""
+    project = (ROOT / "pyproject.toml").read_text()
+    found = re.findall(r'^\[project\.entry-points\."(.+)"\]\n(.+) = "(.+)"$', project, re.MULTILINE)
+    (metadata := folder / "moe_triton-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: moe-triton\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(
+        "".join("[{}]\n{} = {}\n".format(*it) for it in found)
+    )

@@ -7,7 +7,7 @@ import torch
 
 from tests.integrations.sglang import checkpoints
 from tests.integrations.sglang.layers import Checkpoint, format_of, quantization
-from tests.support.processes import first_on_path, run_python
+from tests.support.processes import first_on_path, install_entry_points, run_python
 
 pytestmark = [pytest.mark.sglang, pytest.mark.xdist_group("sglang")]
 
@@ -19,11 +19,7 @@ def method_of(layer):
 
 
 def test_without_the_flag_the_plugin_adds_names_and_imports_no_layers(tmp_path):
-    (metadata := tmp_path / "plugin-0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: plugin\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(
-        "[sglang.srt.plugins]\nmoe = moe.integrations.sglang.plugin:register\n"
-    )
+    install_entry_points(tmp_path)
     script = """
 import sys
 from sglang.srt.arg_groups.choices import MOE_RUNNER_BACKEND_CHOICES

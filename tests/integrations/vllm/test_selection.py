@@ -14,7 +14,7 @@ from tests.integrations.vllm.layers import (
     make_layer,
     weights_of,
 )
-from tests.support.processes import run_python
+from tests.support.processes import install_entry_points, run_python
 
 pytestmark = [pytest.mark.vllm, pytest.mark.xdist_group("vllm")]
 BLOCK = SCHEMES["block"][0]
@@ -41,11 +41,7 @@ def triton_runs(engine, monkeypatch):
 
 
 def test_vllms_loader_finds_the_entry_point_which_imports_no_layers(tmp_path):
-    (installed := tmp_path / "moe_triton-0.dist-info").mkdir()
-    (installed / "METADATA").write_text("Name: moe-triton\nVersion: 0\n")
-    (installed / "entry_points.txt").write_text(
-        "[vllm.general_plugins]\nmoe = moe.integrations.vllm.plugin:register\n"
-    )
+    install_entry_points(tmp_path)
     script = """
 import sys, torch
 sys.path.append(sys.argv[1])
