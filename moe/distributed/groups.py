@@ -46,6 +46,19 @@ class Group(NamedTuple):
         group = torch_compat.resolve_process_group(self.name)
         return set(torch.distributed.get_process_group_ranks(group))
 
+    def check_own(self) -> None:
+        """Refuse another rank's pickle. Where the group does not exist, it can only be read."""
+        try:
+            group = torch_compat.resolve_process_group(self.name) if self.size > 1 else None
+        except RuntimeError:
+            return
+        if group is not None and (group.rank(), group.size()) != (self.rank, self.size):
+            raise ValueError(
+                f"the MoELayer was pickled by rank {self.rank} of {self.size}, and this is rank "
+                f"{group.rank()} of {group.size()}: give each rank its own file, or use "
+                "torch.distributed.checkpoint"
+            )
+
     def share(self, tensor: _Optional) -> _Optional:
         """Sum over the ranks the gradient of a tensor that all hold and each uses in part."""
         if self.size == 1 or not _trains(tensor):

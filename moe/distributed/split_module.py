@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe.distributed import gradients, optimizers, shards, wrappers
+from moe.distributed import gradients, optimizers, planners, shards, wrappers
 from moe.distributed.groups import Group, Split
 from moe.distributed.layouts import split_modules
 from moe.distributed.shards import Cuts, Shard, own_part, pieces, shape_of, whole_shape
@@ -44,7 +44,7 @@ class SplitModule(nn.Module):
 
     def gather(self, name: str) -> Tensor:
         """The whole of a parameter. All ranks that hold a part of it call this together."""
-        tensor = self._mark(name, getattr(self, name).detach())
+        tensor = self.mark(name, getattr(self, name).detach())
         return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
     def add_parameter(self, name: str, shape: tuple[int, ...] | None, **factory: Any) -> None:
@@ -113,6 +113,8 @@ class SplitModule(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"sharded": {}} | state)
+        self.split.tp.check_own()
+        self.split.ep.check_own()
         _watch(self)
 
     def _replicate_for_data_parallel(self) -> Any:
@@ -136,9 +138,10 @@ class SplitModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in () if keep_vars else self.stored():
-            destination[prefix + name] = self._mark(name, destination[prefix + name])
+            destination[prefix + name] = self.mark(name, destination[prefix + name])
 
-    def _mark(self, name: str, tensor: Tensor) -> Tensor:
+    def mark(self, name: str, tensor: Tensor) -> Tensor:
+        """`tensor`, which is laid out as `name` is, in the form that a state dict holds."""
         cuts = self.cuts(name)
         return Shard(tensor, cuts, tuple(self.cut_by(name))) if cuts else tensor
 
@@ -172,7 +175,7 @@ def _watch(module: SplitModule) -> None:
 
 @cache
 def _install_hooks() -> None:
-    for tool in (gradients, optimizers, shards, wrappers):
+    for tool in (gradients, optimizers, planners, shards, wrappers):
         tool.install()
 
 

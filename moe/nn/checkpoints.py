@@ -17,15 +17,15 @@ import torch
 from torch import Tensor
 
 
-class Checkpoint(NamedTuple):
-    """Its tensors on the meta device, and a function that reads one of them."""
+class SavedTensors(NamedTuple):
+    """A checkpoint's tensors on the meta device, and a function that reads one of them."""
 
     tensors: Mapping[str, Tensor]
     read: Callable[[str], Tensor]
 
 
-def of_dcp(metadata: Any, keys: Collection[str]) -> Checkpoint:
-    """Those of `keys` that it has. Call this from a planner."""
+def of_dcp(metadata: Any, keys: Collection[str]) -> SavedTensors:
+    """Those of `keys` that the checkpoint has. Call this from a planner."""
     entries = {key: metadata.state_dict_metadata.get(key) for key in keys}
     tensors = {
         key: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
@@ -46,10 +46,10 @@ def of_dcp(metadata: Any, keys: Collection[str]) -> Checkpoint:
         reader.read_data(plan, planner).wait()
         return state[key]
 
-    return Checkpoint(tensors, read)
+    return SavedTensors(tensors, read)
 
 
-def of_accelerate() -> Checkpoint | None:
+def of_accelerate() -> SavedTensors | None:
     """Without a device map, accelerate ends in `load_state_dict`, which needs no guard."""
     scope = _scope_of("accelerate", "load_checkpoint_in_model")
     if scope is None or _variable(scope, "device_map", "accelerate") is None:
@@ -58,7 +58,7 @@ def of_accelerate() -> Checkpoint | None:
     return _of_files(tuple((path, path.stat().st_mtime_ns) for path in paths))
 
 
-def of_transformers(prefix: str, endings: tuple[str, ...]) -> Checkpoint | None:
+def of_transformers(prefix: str, endings: tuple[str, ...]) -> SavedTensors | None:
     """What `from_pretrained` has under `prefix` with one of `endings`, by the model's keys."""
     loading = "transformers.core_model_loading"
     scope = _scope_of(loading, "convert_and_load_state_dict_in_model")
@@ -75,7 +75,7 @@ def of_transformers(prefix: str, endings: tuple[str, ...]) -> Checkpoint | None:
         for name in (key, renamed, base + renamed, renamed.removeprefix(base)):
             if name.startswith(prefix):
                 found[name] = stored[key][...]  # A slice of a file maps it, and reads nothing.
-    return Checkpoint(found, found.__getitem__)
+    return SavedTensors(found, found.__getitem__)
 
 
 def _stack() -> Iterator[FrameType]:
@@ -103,13 +103,13 @@ def _variable(scope: Mapping[str, Any], name: str, library: str) -> Any:
 
 
 @lru_cache(maxsize=1)
-def _of_files(files: tuple[tuple[Path, int], ...]) -> Checkpoint:
+def _of_files(files: tuple[tuple[Path, int], ...]) -> SavedTensors:
     """The files come with their times, so that a new save is not taken for the cached one."""
     tensors, homes = {}, {}
     for path, _ in files:
         for key, tensor in _map_file(path).items():
             tensors[key], homes[key] = tensor.to("meta"), path
-    return Checkpoint(tensors, lambda key: _map_file(homes[key], key)[key])
+    return SavedTensors(tensors, lambda key: _map_file(homes[key], key)[key])
 
 
 def _map_file(path: Path, *keys: str) -> dict[str, Tensor]:

@@ -252,10 +252,10 @@ class ExpertWeights(SplitModule):
         if self._format is not None:  # A layer on the meta device still knows its format.
             destination[f"{prefix}format"] = quantized_state.encode(self._format, "cpu")
 
-    def _mark(self, name: str, tensor: Tensor) -> Tensor:
+    def mark(self, name: str, tensor: Tensor) -> Tensor:
         if name == "down" and self._format is not None and self.split.tp_size > 1:
             tensor = quantized_state.keep_rows_apart(tensor, self._format)
-        return super()._mark(name, tensor)
+        return super().mark(name, tensor)
 
     def _targets(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
         targets = super()._targets(state, prefix)

@@ -78,7 +78,7 @@ def _instances(*kinds: type) -> list[Any]:
     return [found for found in gc.get_referrers(*classes) if type(found) in classes]
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     yield kind
     for child in kind.__subclasses__():
         yield from _subclasses(child)

@@ -16,7 +16,7 @@ from moe import torch_compat
 from moe.distributed.layouts import split_parameters
 from moe.formats.scale_checks import check_set
 from moe.nn import checkpoints
-from moe.nn.checkpoints import Checkpoint
+from moe.nn.checkpoints import SavedTensors
 
 
 class Companions(NamedTuple):
@@ -108,7 +108,7 @@ def _lacks_axis(saved: Tensor, own: Tensor) -> bool:
     return saved.element_size() == 1 and own.shape == (*saved.shape[:1], 1, *saved.shape[1:])
 
 
-def _as_saved_earlier(state: Mapping[str, Any], saved: Checkpoint) -> dict[str, Tensor]:
+def _as_saved_earlier(state: Mapping[str, Any], saved: SavedTensors) -> dict[str, Tensor]:
     """Views without that axis, of the tensors that the checkpoint holds so."""
     keys = {prefix + name for prefix, rule in _modules(state) for name in rule.anchors}
     keys &= saved.tensors.keys()
@@ -129,7 +129,7 @@ def _modules(state: Mapping[str, Any]) -> Iterator[tuple[str, Companions]]:
                 yield prefix, rule
 
 
-def _check(state: Mapping[str, Any], saved: Checkpoint) -> None:
+def _check(state: Mapping[str, Any], saved: SavedTensors) -> None:
     _compare(state, saved.tensors)
     anchors = {prefix + name for prefix, rule in _modules(state) for name in rule.anchors}
     for key in sorted(key for key in anchors if {key, f"{key}_scales"} <= saved.tensors.keys()):

@@ -33,6 +33,7 @@ CASES = {
             tools.resumed_by_torch,
             tools.gathered_when_quantised,
             tools.converted,
+            tools.refused_by_files,
             tools.adapters_from_rank_0,
             layers.other_derivatives,
             wrappers.refused,
@@ -44,6 +45,7 @@ CASES = {
             layers.steps_on_the_kernels,
             layers.replayed_picks,
             tools.resumed_by_torch,
+            tools.checkpointed_by_parameter,
             tools.loss_scaling,
             tools.refused_by_tools,
             wrappers.refused,
@@ -84,6 +86,7 @@ CASES = {
             *TRAINING,
             wrappers.over_replicas,
             tools.resumed_by_torch,
+            tools.checkpointed_by_parameter,
             tools.refused_under_fsdp1,
         ),
         "dp a2a": (

@@ -154,6 +154,30 @@ def adapters_from_rank_0(world):
     assert part.experts.alpha == 0.7
 
 
+def checkpointed_by_parameter(world):
+    """Programs save what trains from `named_parameters()`, which says nothing of the split."""
+    (whole, part), folder = world.layers(**EVERYTHING), world.folder / "parameters"
+    state = {name: p.detach() for name, p in part.named_parameters()}
+    dcp.save(state, checkpoint_id=folder / "now")
+    dcp.async_save(state, checkpoint_id=folder / "later").result()
+    layers = make_layer(**EVERYTHING, device=world.device), world.layer(**EVERYTHING)
+    for layer, name in zip(layers, ("now", "later"), strict=True):
+        dcp.load(dict(layer.named_parameters()), checkpoint_id=folder / name)
+        assert_same_parameters(whole, layer)
+
+
+def refused_by_files(world):
+    part = world.layer()
+    writer = dcp.HuggingFaceStorageWriter(str(world.folder), save_distributed=True)
+    with pytest.raises(dcp.CheckpointException, match="default writer"):
+        dcp.save(part.state_dict(), storage_writer=writer)
+    world.folder.mkdir(exist_ok=True)
+    torch.save(part, world.folder / f"{dist.get_rank()}.pt")
+    dist.barrier()
+    with pytest.raises(ValueError, match="its own file"):
+        torch.load(world.folder / f"{1 - dist.get_rank()}.pt", weights_only=False)
+
+
 class Flattening(torch.optim.SGD):
     """Its state is not laid out as its parameters are, like that of 8-bit optimisers."""
 
