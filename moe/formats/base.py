@@ -22,7 +22,7 @@ class Scaling(NamedTuple):
 
     # (rows, depth, row_blocks, column_blocks) -> the block that such scales imply, or None
     block: Callable[[int, int, int, int], Extent | None]
-    shapes: str  # the same in words, for errors
+    shapes: str  # It describes the allowed shapes, for error messages.
     dtypes: tuple[torch.dtype, ...] = (torch.float32,)
     optional: tuple[str, ...] = ()  # `Projection`'s further fields that may come with them
 
@@ -31,7 +31,7 @@ class Pairs(NamedTuple):
     """How the Hopper kernels dequantise a format. See `moe.formats.device.pairs`."""
 
     widen: Any
-    gain: float  # on the outputs, under bf16 activations
+    gain: float  # The outputs are multiplied by it if the activations are bf16.
     # The format stores each thread's words apart, in three planes. `widen(*planes, PTX)` takes a
     # word of each, and gives four exact bf16 pairs, which lie 8 weights apart in the row.
     by_lane: bool = False
@@ -89,15 +89,15 @@ class Format:
 
     name: str
     bits: int  # per stored weight
-    dtypes: tuple[torch.dtype, ...]  # that `values` may have
-    load: Any  # device function: unscaled values, for the vector kernels
-    step: Any  # device function: one step of the main loop, on unquantised activations
+    dtypes: tuple[torch.dtype, ...]  # The types that `values` may have.
+    load: Any  # The device function that gives the `vector` kernels unscaled weights.
+    step: Any  # The device function for one step of the main loop, on 16-bit activations.
     fp8: Fp8Activations | None = None  # Without it, the activations are never quantised.
-    widen: Any = None  # device function: stored values to 16-bit floats, for `scaled`'s steps
+    widen: Any = None  # The device function that turns stored values into 16-bit floats.
     pairs: Pairs | None = None
-    # Machine instructions that widening a weight takes, without the main loop's own.
+    # The machine instructions that dequantising one weight takes.
     widening_cost: float = 0.0
-    block: Extent | None = None  # what `quantize` gives by default
+    block: Extent | None = None  # The weights under one scale, as `quantize` gives by default.
     scaling: Scaling | None = None
     # (one expert's weight [rows, depth], **options) -> its tensors, by `Projection`'s field names
     quantize: Callable[..., dict[str, Tensor]] | None = None

@@ -59,7 +59,7 @@ def _dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
 def _step(
     acc: tl.tensor, a: Rows, w: Matrix, block: Block, k: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
-    """With few rows, unpacking sets the pace, so one product a weight replaces the usual two.
+    """With few rows dequantising sets the pace, so each weight is multiplied once, not twice.
 
     The codes' bits stand for 2 ** -126 of their values in bf16. A scale has no room for all of that
     factor, so it takes half and the far fewer partial products take the rest.

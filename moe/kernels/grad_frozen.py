@@ -1,4 +1,4 @@
-"""The gradient through quantised weights: [rows, N] x [N, depth], widened one step at a time.
+"""The gradient through quantised weights: [rows, N] x [N, depth], dequantised step by step.
 
 The sum runs across the scales' rows, so each weight is scaled before the product.
 """
@@ -94,7 +94,12 @@ def through_frozen(
         _through_kernel,
         (most_blocks(count, experts, tile.block_m) * cdiv(depth, tile.block_k),),
         context.gpu,
-        *(grad, w, schedule_of(context, tile, gathers), out, tile.group_m, constants(tile)),
+        grad,
+        w,
+        schedule_of(context, tile, gathers),
+        out,
+        tile.group_m,
+        constants(tile),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )

@@ -17,7 +17,7 @@ from moe.kernels.overlap import await_inputs
 from moe.kernels.schedule import PassContext
 from moe.runtime.launch import cdiv, launch, power_of_two, size
 
-_ELEMENTS, _MOST_COLUMNS = 1024, 256  # of a program's step
+_ELEMENTS, _MOST_COLUMNS = 1024, 256  # These bound what a program takes in one step.
 
 
 class HiddenGradients(NamedTuple):
@@ -140,7 +140,18 @@ def through_activation(
         _differentiate_kernel,
         (cdiv(count, pairs),),
         context.gpu,
-        *(saved, topk_weights, plan.position, bias, out, count, size(width)),
-        *(activation.value, activation.slopes, activation.gated, *orders, pairs, columns),
+        saved,
+        topk_weights,
+        plan.position,
+        bias,
+        out,
+        count,
+        size(width),
+        activation.value,
+        activation.slopes,
+        activation.gated,
+        *orders,
+        pairs,
+        columns,
     )
     return out

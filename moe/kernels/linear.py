@@ -51,7 +51,12 @@ def linear(x: Tensor, weight: Tensor, dtype: torch.dtype, tile: Tile, gpu: Gpu) 
         _linear_kernel,
         (cdiv(tokens, tile.block_m) * cdiv(width, tile.block_n),),
         gpu,
-        *(x, weight, out, tokens, *map(size, (width, depth, *weight.stride())), constants(tile)),
+        x,
+        weight,
+        out,
+        tokens,
+        *map(size, (width, depth, *weight.stride())),
+        constants(tile),
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
     )

@@ -16,7 +16,7 @@ from moe.runtime.launch import cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
 FEW_TOKENS = 128  # With more, cuBLAS has enough tiles to fill the GPU.
-_BLOCK = 16  # experts, and tokens, in a program
+_BLOCK = 16  # A program takes this many experts, and this many tokens.
 _SPLITS = 8
 _LEAST_BLOCK_K, _MOST_BLOCK_BYTES = 128, 1024
 

@@ -19,9 +19,9 @@ from moe.kernels.sort import most_blocks
 from moe.runtime.launch import cdiv, launch, power_of_two, size
 from moe.tiles.tile import Tile
 
-_ROWS = 32  # of a program, at any token count
-_MOST_RANKS = 64  # at a time
-_ACTIVATED = 4, 256  # rows and columns of a program
+_ROWS = 32  # A program takes this many rows, at any token count.
+_MOST_RANKS = 64  # A program takes this much of the rank at a time.
+_ACTIVATED = 4, 256  # A program activates this many rows and columns.
 
 
 class _Factor(NamedTuple):
@@ -169,7 +169,13 @@ def activate(
         _activate_kernel,
         (cdiv(count, rows) * cdiv(width, columns),),
         context.gpu,
-        *(projected, hidden, count, size(width), activation.value, activation.gated, interleaved),
+        projected,
+        hidden,
+        count,
+        size(width),
+        activation.value,
+        activation.gated,
+        interleaved,
         *_ACTIVATED,
     )
     return hidden
@@ -195,9 +201,20 @@ def _multiply(
         _low_rank_kernel,
         (most_blocks(plan.ids.numel(), experts, block_m) * cdiv(block_m, _ROWS),),
         context.gpu,
-        *(source, shrink, expand, narrow, target, plan.blocks[block_m]),
-        *(plan.order if gathers else None, block_m, float(lora.scale)),
-        *(rank, context.shape.top_k, _ROWS, ranks, step),
+        source,
+        shrink,
+        expand,
+        narrow,
+        target,
+        plan.blocks[block_m],
+        plan.order if gathers else None,
+        block_m,
+        float(lora.scale),
+        rank,
+        context.shape.top_k,
+        _ROWS,
+        ranks,
+        step,
     )
 
 

@@ -15,7 +15,7 @@ from moe.kernels.overlap import admit_next, await_inputs
 from moe.runtime.launch import cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
-_ELEMENTS = 2048  # a program
+_ELEMENTS = 2048  # A program quantises this many activations.
 _LEAST_STATIC, _LARGEST_STATIC = tl.constexpr(LEAST_INPUT_SCALE), tl.constexpr(LARGEST_INPUT_SCALE)
 
 
@@ -53,7 +53,7 @@ class Quantizing(NamedTuple):
     static_scale: Any
     out: Any  # Rows
     width: Any  # K
-    groups: Any  # of each program
+    groups: Any  # The groups that each program takes.
     static_factor: Any
     by_lane: Any
 

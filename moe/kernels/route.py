@@ -26,7 +26,7 @@ class _Constants(NamedTuple):
     scale: Any
     groups: Any
     top_groups: Any
-    members: Any  # of a group
+    members: Any  # The experts in a group.
     padded_groups: Any
     padded_members: Any
 

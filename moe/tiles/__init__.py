@@ -1,1 +1,1 @@
-"""Tiles: what they are, which to try, what they should cost, and where tuned ones are kept."""
+"""Tiles: what they are, which ones to try, and what each should cost."""

@@ -15,7 +15,7 @@ from moe.tiles.tile import Tile
 
 _plain = partial(Tile, kernel="blackwell", tma=True)
 _specialized = partial(_plain, specialize=True)
-# One program on each multiprocessor writes a tile while it multiplies the next.
+# One program on each SM writes a tile while it multiplies the next.
 _overlapped = partial(_specialized, persistent=1, flatten=True)
 
 

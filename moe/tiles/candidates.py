@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
+from operator import mod
 
 from moe.formats.base import WHOLE_ROW
 from moe.formats.registry import FORMATS
@@ -205,8 +206,8 @@ def _hopper_vector(name: str, shape: Shape) -> Iterator[Tile]:
         steps = -(-depth // step)
         if (steps * step > 1.2 * depth and warps > 1) or (slots == 1 < most_slots and step > depth):
             continue
-        for most in {1, 4} if steps <= 8 else {4}:
-            stages = min(range(most, 0, -1), key=lambda n, steps=steps: -steps % n)  # type: ignore[misc]
+        together = min((4, 3, 2, 1), key=partial(mod, -steps))
+        for stages in {1, together} if steps <= 8 else {together}:
             yield Tile(slots, rows, step, 1, warps, stages, kernel="hopper_vector")
 
 

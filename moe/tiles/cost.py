@@ -1,6 +1,6 @@
 """The cost model: what a tile should take, in microseconds.
 
-A GEMM is bound by memory, by its multiprocessors' throughput, or by the latency of each program's
+A GEMM is bound by memory, by its SMs' throughput, or by the latency of each program's
 steps. The constants of each kind of kernel are fitted to timings by `python -m tuner.calibrate`.
 """
 
@@ -18,29 +18,29 @@ from moe.tiles.work import Work, count_work
 
 CALIBRATION = Path(__file__).with_name("calibration.json")
 
-_SMALL_KERNEL_US = 1.7  # what one more launch in a graph costs
+_SMALL_KERNEL_US = 1.7  # One more launch in a CUDA graph costs this much.
 _SORT_US = 2.5
-_MIXED_US = 3.0  # that a `vector` down kernel takes longer after a `direct` one than when alone
+_MIXED_US = 3.0  # A `vector` down kernel takes this much longer after a `direct` up kernel.
 
 
 class Constants(NamedTuple):
     """The defaults are where a fit starts. Unless they are factors, they are in microseconds."""
 
     launch: float = 1.5
-    read: float = 1.08  # factors on the datasheet's times
+    read: float = 1.08  # This and the next four are factors on the datasheet's times.
     scatter: float = 0.03
     reread: float = 0.5
     write: float = 1.1
     matrix: float = 1.3
-    fetch: float = 0.01  # for 1 kB from L2
-    threaded: float = 0.002  # more for 1 kB that threads copy
-    widen: float = 0.01  # for a thousand instructions
-    rescale: float = 0.005  # for a thousand partial sums
+    fetch: float = 0.01  # Fetching 1 kB from L2 takes this long.
+    threaded: float = 0.002  # It takes this much more if threads copy it.
+    widen: float = 0.01  # A thousand instructions that dequantise take this long.
+    rescale: float = 0.005  # Scaling a thousand partial sums takes this long.
     step: float = 0.01
-    output: float = 0.02  # for a thousand
+    output: float = 0.02  # Writing a thousand outputs takes this long.
     tile: float = 0.1
     idle: float = 0.05
-    latency: float = 0.6  # of a load
+    latency: float = 0.6  # One load from memory takes this long.
     alone: float = 1.0  # factor on a step's time when a program cannot hide behind others
     restart: float = 1.5
     tail: float = 0.5  # the share of a tile's time that passes with others already done
@@ -49,7 +49,7 @@ class Constants(NamedTuple):
 
 
 def time_us(work: Work, c: Constants) -> Any:
-    """Only arithmetic, so that the fit can pass tensors."""
+    """The predicted time. It uses only arithmetic, so that the fit can pass tensors."""
     memory = (c.read + c.scatter * work.scattered) * work.read_us
     memory += c.reread * work.reread_us + c.write * work.write_us
     fetch = c.fetch * (work.weight_kb + work.activation_kb)

@@ -22,8 +22,8 @@ _LARGEST = {
     "num_stages": 32,
     "persistent": 64,
 }
-_MOST_THREADS = 1024  # of a program
-_MOST_ELEMENTS = 2**20  # of a tensor in Triton
+_MOST_THREADS = 1024  # A program can have this many threads.
+_MOST_ELEMENTS = 2**20  # Triton allows a tensor this many elements.
 
 _JSON_KEYS = {
     "block_m": "BLOCK_SIZE_M",
@@ -36,7 +36,7 @@ _JSON_KEYS = {
 
 @dataclass(frozen=True)
 class Tile:
-    """One program multiplies `block_m` rows by `block_n` weight rows, `block_k` deep a step.
+    """One program multiplies `block_m` rows by `block_n` weight rows, over `block_k` of K a step.
 
     With a gated activation, `block_n` counts gate and up rows together.
     """
@@ -53,7 +53,7 @@ class Tile:
     persistent: int = 0  # programs per SM; 0 starts one for each tile
     flatten: bool = False  # pipeline across a persistent program's tiles
     widen: bool = False  # dequantise in registers, and leave the activations in 16 bits
-    cache_modifier: str = ""  # on the weight loads
+    cache_modifier: str = ""  # This and the eviction policy apply to the loads of weights.
     eviction_policy: str = ""
     specialize: bool = False  # the compiler gives loading and multiplying warps of their own
     dot_scaled: bool = False  # `tl.dot_scaled` takes the packed weights and their scales
@@ -108,7 +108,7 @@ class Tile:
 
     @property
     def quantizes_activations(self) -> bool:
-        """Whether it does so for a format that states fp8 activations."""
+        """Whether it quantises the activations, if the format states fp8 ones."""
         return self.kind.matrix_units and not self.widen
 
     @property

@@ -13,23 +13,23 @@ from moe.tiles.tile import Tile
 class Work(NamedTuple):
     """Times are in microseconds at the GPU's datasheet rates."""
 
-    tiles: float  # that have rows
-    idle: float  # programs that start and find nothing to do
+    tiles: float  # The tiles that have rows to multiply.
+    idle: float  # The programs that start and find nothing to do.
     multiprocessors: float
-    resident: float  # programs on each
-    steps: float  # of a tile's main loop
-    ahead: float  # steps whose loads are in flight
+    resident: float  # The programs that share an SM.
+    steps: float  # The steps of one tile's main loop.
+    ahead: float  # The steps whose loads are in flight.
     warps: float
-    read_us: float  # of the whole GEMM, from memory
-    reread_us: float  # of what the order of the tiles makes it read more than once
+    read_us: float  # Reading the whole GEMM's operands from memory once.
+    reread_us: float  # Reading again what the order of the tiles lets fall out of L2.
     scattered: float  # 128 over the bytes that a load reads of each weight row
     write_us: float
-    matrix_us: float  # of one step, on one multiprocessor
-    weight_kb: float  # that one step brings from L2
+    matrix_us: float  # One step's products, on one SM.
+    weight_kb: float  # The weights that one step brings from L2.
     activation_kb: float
-    widened: float  # thousands of instructions that one step spends on single weights
-    rescaled: float  # thousands of partial sums scaled in one step
-    outputs: float  # thousands, of one tile
+    widened: float  # The thousands of instructions that one step spends on dequantising.
+    rescaled: float  # The thousands of partial sums that one step scales.
+    outputs: float  # The thousands of outputs of one tile.
     threaded: float  # 1 if threads copy an operand to shared memory, 0 if TMA does or none is
     restarts: float  # 1 if the pipeline drains between tiles
 

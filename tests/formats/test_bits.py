@@ -92,7 +92,7 @@ def execute(assembly, word, outputs):
         (4, 4, 9, 0x8E00, 0),
     ],
 )
-def test_the_assembly_places_the_bits_that_its_twin_does(bits, width, shift, mask, fill):
+def test_the_assembly_places_the_bits_that_the_portable_code_does(bits, width, shift, mask, fill):
     assembly = placing_ptx(bits, width, shift, mask, fill)
     for codes in torch.randint(-(2**bits) // 2, 2**bits // 2, (200, 8 * width // bits)).tolist():
         word = sum(code % 2**bits << bits * index for index, code in enumerate(codes))

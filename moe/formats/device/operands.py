@@ -43,9 +43,9 @@ class Matrix(NamedTuple):
     depth: Any
     # The rest are constants.
     parts: Any  # 2: a tile takes half its rows from the gate part and half from the up part
-    transposed: Any  # stored as [E, depth, columns]
-    block_rows: Any  # under one scale
-    block_depth: Any  # 0: the whole row
+    transposed: Any  # The weights are stored as [E, K, columns].
+    block_rows: Any  # The rows under one scale.
+    block_depth: Any  # The K under one scale, or 0 for the whole row.
     even_columns: Any  # the tile divides `columns`, so that no mask is needed
     even_depth: Any
     load: Any
@@ -53,9 +53,9 @@ class Matrix(NamedTuple):
     # Only a step that unpacks weights gets these. `packing`, `fnuz` and `ptx` are constants.
     widen: Any = None
     zeros: Any = None  # laid out as the scales
-    stored_depth: Any = None  # elements a row; `depth / packing` would hide what divides it
-    groups: Any = None  # scales across a row
-    packing: Any = _ONE  # weights in an element of `data`
+    stored_depth: Any = None  # A row's elements. `depth / packing` would hide their alignment.
+    groups: Any = None  # The number of scales in a row.
+    packing: Any = _ONE  # The number of weights in an element of `data`.
     fnuz: Any = None  # fp8 is AMD's variant; `data` holds bytes where the GPU lacks the type
     ptx: Any = None  # on NVIDIA's GPUs, how many 8-bit weights a thread holds in a row; else 0
     global_scales: Any = None
@@ -70,10 +70,10 @@ class Block(NamedTuple):
     w_descriptor: Any  # reach the kernel apart from `a` and `w`.
     expert: Any
     first_row: Any
-    rows: Any  # of the output
-    sources: Any  # rows of `a`
-    present: Any  # which rows exist
-    column: Any  # the first
+    rows: Any  # The rows of the output.
+    sources: Any  # The row of `a` behind each of them.
+    present: Any  # Which of them exist.
+    column: Any  # The first column of the output.
 
 
 @triton.jit

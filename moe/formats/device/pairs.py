@@ -60,7 +60,7 @@ def keep_and_flip(bits: tl.tensor, kept: tl.tensor, flipped: tl.tensor) -> tl.te
 
 @triton.jit
 def twice(pairs: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """One half in both. An arithmetic instruction picks its operand so at no cost."""
+    """Copy the low or the `high` half into both. ptxas folds this into the next instruction."""
     START: tl.constexpr = "{.reg .b16 low, high; mov.b32 {low, high}, $1; mov.b32 $0, "
     lows = tl.inline_asm_elementwise(START + "{low, low};}", "=r,r", [pairs], tl.int32, True, 1)
     highs = tl.inline_asm_elementwise(START + "{high, high};}", "=r,r", [pairs], tl.int32, True, 1)
@@ -79,7 +79,7 @@ def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) 
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """By adding -0, since sm_80's only bf16 arithmetic is fma."""
+    """It multiplies and adds -0, since sm_80's only bf16 arithmetic is fma."""
     return multiply_add(a, b, signed(0x80008000), DTYPE)
 
 

@@ -7,7 +7,7 @@ from moe.formats.device.bits import constant
 from moe.formats.device.operands import Block, Matrix, Rows, load_activations, product, weight_rows
 from moe.formats.device.pairs import as_floats, bits_of, in_row_order, multiply, pick_bytes, signed
 
-DROPPED = 112  # from a bf16 exponent
+DROPPED = 112  # bf12 takes this much from a bf16 exponent.
 _LIFT = tl.constexpr(2.0**DROPPED)
 
 

@@ -36,11 +36,19 @@ def project_up(
         matmul_kernel,
         (context.gpu.multiprocessors,),
         context.gpu,
-        *(a, w, None, _weights(w, tile), schedule_of(context, tile, gathers=True)),
-        *(ragged(hidden.data, *piece), hidden.scales),
+        a,
+        w,
+        None,
+        _weights(w, tile),
+        schedule_of(context, tile, gathers=True),
+        ragged(hidden.data, *piece),
+        hidden.scales,
         *(half if half is None else ragged(half, *piece) for half in halves),
-        *(tile.group_m, *prefetch_sizes(w, context, tile, gathers=True)),
-        *(activation.value, 1, constants(tile)),
+        tile.group_m,
+        *prefetch_sizes(w, context, tile, gathers=True),
+        activation.value,
+        1,
+        constants(tile),
     )
 
 
@@ -54,10 +62,20 @@ def project_down(a: Rows, w: Matrix, out: Tensor, context: PassContext, tile: Ti
         matmul_kernel,
         (context.gpu.multiprocessors,),
         context.gpu,
-        *(a, w, plain(a.data, tile.block_m, tile.block_k), _weights(w, tile)),
-        *(schedule_of(context, tile, gathers=False), ragged(out, *_piece(tile)), None, None, None),
-        *(tile.group_m, *prefetch_sizes(w, context, tile, gathers=False)),
-        *(None, buffers, constants(tile)),
+        a,
+        w,
+        plain(a.data, tile.block_m, tile.block_k),
+        _weights(w, tile),
+        schedule_of(context, tile, gathers=False),
+        ragged(out, *_piece(tile)),
+        None,
+        None,
+        None,
+        tile.group_m,
+        *prefetch_sizes(w, context, tile, gathers=False),
+        None,
+        buffers,
+        constants(tile),
     )
 
 
@@ -85,7 +103,9 @@ def weight_gradient(
         context.gpu,
         Problem(tokens, plan.order, plan.offsets, queue, size(height), size(width), *fixed),
         ragged(sorted_rows, tile.block_k, tile.block_n if tokens_first else tile.block_m),
-        *(ragged(out.view(-1, width), *_piece(tile)), tile.group_m, constants(tile)),
+        ragged(out.view(-1, width), *_piece(tile)),
+        tile.group_m,
+        constants(tile),
     )
 
 

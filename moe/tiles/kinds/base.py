@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 
 BARRIER_BYTES = 1024
 _SECTOR_BYTES = 32
-_LEAST_FP8_DEPTH = 32  # of the matrix instruction
+_LEAST_FP8_DEPTH = 32  # The fp8 matrix instruction has this K.
 _REGISTERS, _THREADS, _PROGRAMS = 65536, 2048, 32  # the most on one SM
 
 
 class Tiling(NamedTuple):
-    tiles: float  # that have rows
-    idle: float  # programs that start and find nothing to do
-    steps: float  # of a tile's main loop
+    tiles: float  # The tiles that have rows to multiply.
+    idle: float  # The programs that start and find nothing to do.
+    steps: float  # The steps of one tile's main loop.
     filled: float = 1  # the share of a tile's rows that is multiplied
 
 

@@ -26,11 +26,11 @@ _LEAST_GROUP = 8
 
 
 class Budget(NamedTuple):
-    programs: int  # that fit one SM
-    registers: int  # of each thread, at the launch
+    programs: int  # How many programs fit one SM.
+    registers: int  # The registers of each thread at the launch.
     consumer_registers: int
     producer_registers: int
-    buffers: int  # that a consumer stages its outputs in
+    buffers: int  # The buffers in which a consumer stages its outputs.
     roomy: bool  # A consumer has the registers to load a piece ahead.
 
 

@@ -19,9 +19,9 @@ from moe.tiles.counts import expected_blocks
 from moe.tiles.kinds import hopper_swap
 from moe.tiles.tile import Tile
 
-_WHOLE_ROW = 2**30  # as a group
-_RUN_DEPTH = 2048  # of a run's tiles together, which hides the draw of the next
-_LEAST_DRAWS = 6  # of each program, so that all end at about the same time
+_WHOLE_ROW = 2**30  # This group size stands for a whole row.
+_RUN_DEPTH = 2048  # The tiles of a run have this much K together, to hide drawing the next.
+_LEAST_DRAWS = 6  # Each program draws this many runs, so that all end at about one time.
 _TYPES = {
     torch.float32: tl.float32,
     torch.bfloat16: tl.bfloat16,
@@ -53,18 +53,22 @@ def multiply(
         swapped_kernel,
         (programs,),
         gpu,
-        *(a, w, storage),
+        a,
+        w,
+        storage,
         None if gathers else ragged(a.data, tile.block_m, tile.block_k),
-        *(*_slabs(w, storage, tile), schedule_of(context, tile, gathers), ragged(out, *piece)),
+        *_slabs(w, storage, tile),
+        schedule_of(context, tile, gathers),
+        ragged(out, *piece),
         *(half if half is None else ragged(half, *piece) for half in saved),
-        *(tile.group_m, cdiv(column_blocks, cdiv(column_blocks, longest))),
+        tile.group_m,
+        cdiv(column_blocks, cdiv(column_blocks, longest)),
         *prefetch_sizes(w, context, tile, gathers),
-        *(
-            activate,
-            budget.buffers,
-            hopper_swap.heights(tile.block_m),
-        ),
-        *(budget.consumer_registers, budget.producer_registers),
+        activate,
+        budget.buffers,
+        hopper_swap.heights(tile.block_m),
+        budget.consumer_registers,
+        budget.producer_registers,
         constants(tile),
         maxnreg=budget.registers,
     )

@@ -18,7 +18,7 @@ from moe.kernels.hopper.pipeline import Ring
 from moe.kernels.schedule import Schedule, split_tile
 
 SLAB = gl.constexpr(64)
-PIECE = gl.constexpr(64)  # the depth that is widened at a time
+PIECE = gl.constexpr(64)  # This much of K is dequantised at a time.
 
 
 class Table(NamedTuple):
@@ -26,11 +26,11 @@ class Table(NamedTuple):
 
     words: Any
     # Constants.
-    stored: Any  # their type
-    capacity: Any  # how many fill a word
-    taken: Any  # how many of those one copy is sure to bring
-    copies: Any  # for each row and step
-    together: Any  # how many of those are sure to be neighbours on a boundary of their own size
+    stored: Any  # The type of the scales or zero points.
+    capacity: Any  # How many of them fill a word.
+    taken: Any  # How many of them each copied word is sure to bring.
+    copies: Any  # The words that are copied for each row and step.
+    together: Any  # How many of those words one aligned instruction can copy.
 
 
 class Storage(NamedTuple):
@@ -38,7 +38,7 @@ class Storage(NamedTuple):
 
     scales: Any  # a Table, or None if they cover whole rows
     zeros: Any
-    group: Any  # the depth under one of those
+    group: Any  # The K under one scale or zero point.
     bits: Any
     widen: Any  # `Pairs.widen`, or `Quads.unpack` on fp8; None if `wgmma` reads them as stored
     gain: Any  # This and the following field also come from the format's `Pairs` or `Quads`.
@@ -46,17 +46,17 @@ class Storage(NamedTuple):
     by_quad: Any  # The lanes of a quad share the work of converting scales.
     early: Any  # Each piece is loaded before the other slab's product starts, to hide the wait.
     piece: Any  # the K that is unpacked at a time: PIECE, or the fp8 activations' group
-    last_depth: Any  # of a last step that is short by whole pieces; else 0
+    last_depth: Any  # The K of a last step that is short by whole pieces; else 0.
     copies: Any  # The producer's threads copy something themselves, beside TMA.
 
 
 class Extras(NamedTuple):
     """The ring's further buffers. `Ring.b` has a row's first power of two of words."""
 
-    rest: Any  # of the rows' words
+    rest: Any  # The remaining words of each row.
     scales: Any
     zeros: Any
-    token_scales: Any  # of fp8 activations, one line for each piece
+    token_scales: Any  # The fp8 activations' scales, in one line for each piece.
 
 
 @gluon.jit
@@ -137,7 +137,7 @@ def produce(
     run: gl.tensor,
     TILE: gl.constexpr,
 ) -> None:
-    """Each draw from the queue is a `run` of tiles on the same rows, since a draw takes long."""
+    """The queue's atomic is slow, so each draw from it takes a `run` of tiles on the same rows."""
     A_BITS: gl.constexpr = ring.a.dtype.primitive_bitwidth
     GATHER: gl.constexpr = pipeline.gather_layout(128, A_BITS)
     LINE: gl.constexpr = 128 * 8 // A_BITS  # The activations that are gathered together.
