@@ -19,6 +19,7 @@ from moe.functional import gather_experts
 from moe.nn import loaders, quantized_state
 from moe.nn.quantized_state import SCALES, WEIGHTS
 
+_GROUPED = "_moe_grouped"  # An attribute of the scales in a state dict that has been checked.
 AS_SAVED = "first quantize() the layer as the saved one was, or use load_state_dict()"
 loaders.register(
     loaders.Companions(WEIGHTS, SCALES, f"{AS_SAVED}. Load plain weights before quantize()", True),
@@ -38,6 +39,9 @@ class ExpertWeights(SplitModule):
     _own: dict[str, weakref.ref[Tensor]]  # The same, but kept after a loader has swapped them.
     # The dtype and options that the weights were quantised with, if this layer did it.
     _recipe: tuple[torch.dtype, dict[str, Any]] | None = None
+    # Whether the unsplit `down` has several scales a row. A tensor-parallel rank with a single one
+    # cannot tell that from its own tensors. None stands for the format's default.
+    _grouped: bool | None = None
 
     def __init__(
         self,
@@ -87,11 +91,16 @@ class ExpertWeights(SplitModule):
         self._held, self._quantized = (), ()  # The old buffers must not live on.
         return weights
 
-    def set_weights(self, gate_up: Weight, down: Weight) -> None:
-        """Take this rank's weights, without copying them."""
+    def set_weights(self, gate_up: Weight, down: Weight, grouped: bool | None = None) -> None:
+        """Take this rank's weights, without copying them.
+
+        Under tensor parallelism, `grouped=False` says that all ranks share one scale for each row
+        of `down`. Otherwise checkpoints keep each rank's, if the format can have groups.
+        """
         self._check_weights(gate_up, down)
         self._check_scales((gate_up, down))
         self._hold(gate_up, down)
+        self._grouped = quantized_state.takes_groups(self._format) if grouped is None else grouped
 
     def _hold(self, gate_up: Weight, down: Weight) -> None:
         trained = [self._trains(name) for name in WEIGHTS]
@@ -159,6 +168,7 @@ class ExpertWeights(SplitModule):
         if field in ("_scales", "_zeros"):  # A scale that spans a dimension is not cut along it.
             quantized = self.weights()[WEIGHTS.index(weight)]
             whole = as_projection(quantized).block[by_width.dim - 1] == 0
+            whole &= not (weight == "down" and self._has_groups(quantized.format))  # type: ignore[union-attr]
             if getattr(self, name).shape[by_width.dim] % by_width.parts:
                 by_width = by_width._replace(parts=1)  # A block spans the gate and up halves.
         return tuple(cut for cut in (by_expert, by_width)[: 1 if whole else 2] if cut.ranks > 1)
@@ -174,6 +184,11 @@ class ExpertWeights(SplitModule):
         """Whether a plain weight that takes the place of `name` gets a gradient."""
         return self._format is not None or getattr(self, name).requires_grad
 
+    def _has_groups(self, format: str) -> bool:
+        if format == self._format and self._grouped is not None:
+            return self._grouped
+        return quantized_state.groups_by_default(format)
+
     def _cuts(self, weight: str) -> tuple[Cut, Cut]:
         tp, ep = self.split.tp[1:], self.split.ep[1:]
         return Cut(0, *ep), Cut(2, *tp) if weight == "down" else Cut(1, *tp, self.parts)
@@ -188,7 +203,10 @@ class ExpertWeights(SplitModule):
         if cut.ranks == 1:
             return quantize(weight, format, **options)
         whole = self.split.tp.join(weight, cut.dim, cut.parts)
-        return quantize(whole, format, **options).shard(*cut)
+        quantized = quantize(whole, format, **options)
+        if name == "down":
+            self._grouped = quantized.scales.shape[2] > 1
+        return quantized.shard(*cut)
 
     def _check_weights(self, gate_up: Weight, down: Weight) -> None:
         for name, weight, shape in zip(WEIGHTS, (gate_up, down), self.shapes, strict=True):
@@ -265,8 +283,18 @@ class ExpertWeights(SplitModule):
         if not self._has_room(weights):
             self.check_not_under_fsdp(f"quantise it to {weights[0].format} before fully_shard")
         tensors["format"] = quantized_state.encode(weights[0].format, "cpu")
+        # This replaces the state's scales by the rank's own, which no longer show their groups.
+        tensors["down_scales"] = tensors["down_scales"].detach()
+        setattr(tensors["down_scales"], _GROUPED, self._brings_groups(state, prefix, weights[1]))
         state.update({prefix + name: tensor for name, tensor in tensors.items()})
         return {name: t for name, t in targets.items() if name not in self._dtypes} | tensors
+
+    def _brings_groups(self, state: dict[str, Any], prefix: str, own: QuantizedWeight) -> bool:
+        values, scales = state[f"{prefix}down"], state[f"{prefix}down_scales"]
+        is_whole = not isinstance(values, Shard) and values.shape != own.values.shape
+        if is_whole or scales.shape[2] > 1:
+            return scales.shape[2] > 1
+        return getattr(scales, _GROUPED, self._has_groups(own.format))
 
     def _adopt(self, state: dict[str, Any], prefix: str) -> None:
         if f"{prefix}format" in state and f"{prefix}down" in state:
@@ -274,6 +302,7 @@ class ExpertWeights(SplitModule):
             self._make_room(
                 [quantized_state.wrap(state, prefix + name, format) for name in WEIGHTS]
             )
+            self._grouped = getattr(state[f"{prefix}down_scales"], _GROUPED, None)
         self._own = {}  # torch may load by swapping tensors, which must have no weak references.
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:

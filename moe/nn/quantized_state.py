@@ -90,6 +90,17 @@ def left_behind(tensors: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]
     return [key for key in kept if key.startswith(replaced)]
 
 
+def takes_groups(format: str | None) -> bool:
+    """Whether the user chooses between groups and one scale a row."""
+    quantize: Any = format and get_format(format).quantize
+    return bool(quantize) and "group_size" in inspect.signature(quantize).parameters
+
+
+def groups_by_default(format: str) -> bool:
+    block = get_format(format).block
+    return block is not None and block[1] > 0
+
+
 def recipe_of(gate_up: QuantizedWeight) -> tuple[torch.dtype, dict[str, Any]]:
     """A dtype and options with which `quantize` gives tensors like those of `gate_up`."""
     overall = gate_up.scales if gate_up.global_scales is None else gate_up.global_scales

@@ -18,6 +18,7 @@ from tests.distributed.world import (
     assert_same_parameters,
     assert_same_weights,
     compare,
+    full,
 )
 from tests.nn.layers import LATENT, assert_resumes, resume_sample
 from tests.support.oracle import (
@@ -159,6 +160,10 @@ def quantised_with_another_split(world):
         ("bf12", 6, {}, False),
         ("nvfp4", 32, {"parts": 2}, True),
         ("nvfp4", 48, {}, False),
+        ("int4", 256, {"zero_point": True}, True),  # Each rank has one group, which is its own.
+        ("int8", 64, {"group_size": 32}, True),
+        ("int4_a8", 64, {"group_size": 0}, True),
+        ("int8", 64, {}, True),
         ("mxfp8", 64, {}, True),
         ("mxfp8", 10, {}, False),
         ("fp7", 256, {}, True),
@@ -176,6 +181,12 @@ def quantised_with_another_split(world):
         loaded.load_state_dict(whole.state_dict())
         for layer in (part, resumed, loaded):
             assert_same_weights(whole, layer)
+        if format.startswith("int"):
+            (by_rank := world.layer(**sizes)).load_state_dict(part.state_dict())
+            for layer in (resumed, loaded, by_rank):
+                state = layer.state_dict()
+                unsplit.load_state_dict({key: full(tensor) for key, tensor in state.items()})
+                assert_same_weights(whole, unsplit)
     with pytest.raises(ValueError, match="no gate"):
         world.layer(activation="relu2").quantize("nvfp4", parts=2)
 

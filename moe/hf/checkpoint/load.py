@@ -149,7 +149,9 @@ def _read_routed(
         return weight if scale is None else replace(weight, input_scale=scale.to(device))
 
     built.experts.set_weights(
-        checked(gate_up, "gate_up", slice(-1)), checked(down, "down", slice(-1, None))
+        checked(gate_up, "gate_up", slice(-1)),
+        checked(down, "down", slice(-1, None)),
+        grouped=reader.has_groups(own[0][-1]),
     )
     return {f"experts.{name}": bias for name, bias in found.items()}
 

@@ -76,6 +76,11 @@ class Reader:
         scales = torch.cat([self.checkpoint.read(name).float().flatten() for name in names])
         return shared if (shared := shared_input_scale(scales)) > 0 else None
 
+    def has_groups(self, matrix: StoredMatrix) -> bool:
+        """Whether the unsplit matrix has several scales a row."""
+        weight = self._decode(matrix)[0]
+        return isinstance(weight, QuantizedWeight) and weight.scales.shape[2] > 1
+
     def _decode(self, matrix: StoredMatrix) -> tuple[Weight, Tensor | None]:
         rows, depth = self.intermediate_size * len(matrix.holds), self.hidden_size
         if matrix.holds == ("down",):
