@@ -91,7 +91,7 @@ class ExpertWeights(SplitModule):
         self._held, self._quantized = (), ()  # The old buffers must not live on.
         return weights
 
-    def set_weights(self, gate_up: Weight, down: Weight, grouped: bool | None = None) -> None:
+    def set_weights(self, gate_up: Weight, down: Weight, *, grouped: bool | None = None) -> None:
         """Take this rank's weights, without copying them.
 
         Under tensor parallelism, `grouped=False` says that all ranks share one scale for each row
