@@ -15,7 +15,7 @@ from moe.kernels.overlap import await_inputs
 from moe.runtime.launch import cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
-FEW_TOKENS = 128  # With more, cuBLAS has enough tiles to fill the GPU.
+FEW_TOKENS = 128  # The partial sums grow with the tokens, so more are left to cuBLAS.
 _BLOCK = 16  # A program takes this many experts, and this many tokens.
 _SPLITS = 8
 _LEAST_BLOCK_K, _MOST_BLOCK_BYTES = 128, 1024
