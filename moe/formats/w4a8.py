@@ -133,12 +133,12 @@ def _unpack_int4(
 MXFP4_A8 = replace(
     MXFP4,
     name="mxfp4_a8",
-    fp8=Fp8Activations(_mxfp4_step, 6.0, SPAN, GROUP, Quads(_unpack_mxfp4, 1.5, by_lane=True)),
+    fp8=Fp8Activations(_mxfp4_step, 10.0, SPAN, GROUP, Quads(_unpack_mxfp4, 1.5, by_lane=True)),
     source=MadeFrom(MXFP4.name),
 )
 INT4_A8 = replace(
     INT4,
     name="int4_a8",
-    fp8=Fp8Activations(_int4_step, 4.0, SPAN, SPAN, Quads(_unpack_int4, 1.2, by_lane=True)),
+    fp8=Fp8Activations(_int4_step, 8.0, SPAN, SPAN, Quads(_unpack_int4, 1.2, by_lane=True)),
     source=MadeFrom(INT4.name),
 )

@@ -167,6 +167,8 @@ def _hopper_swap(name: str, shape: Shape, gpu: Gpu) -> Iterator[Tile]:
     format = FORMATS[shape.format]
     if format.fp8 is not None:
         yield from _deepest(name, shape, gpu, _FP8_BLOCKS, widen=False)
+    if format.fp8 is not None and format.bits > 4:  # On 16-bit activations these never won.
+        return
     bits = format.bits
     blocks = [(64, 128, 128, 2), (128, 128, 64, 2), (128, 256, 64, 1), (128, 256, 128, 1)]
     if bits < 16:  # The portable kernel streams plain weights better.
@@ -177,8 +179,6 @@ def _hopper_swap(name: str, shape: Shape, gpu: Gpu) -> Iterator[Tile]:
             blocks += [(8, 128, 256, 2), (32, 128, 256, 3), (64, 128, 256, 2)]
         else:
             blocks.append((16, 128, 256, 2))
-    if format.fp8 is not None and bits == 8:  # Only few rows gain from not quantising.
-        blocks = [(16, 128, 128, 2), (16, 128, 256, 2)]
     yield from _deepest(name, shape, gpu, blocks, widen=format.fp8 is not None)
 
 
@@ -201,7 +201,9 @@ def _hopper_vector(name: str, shape: Shape) -> Iterator[Tile]:
     """The steps that are loaded together cover K in even parts, with few idle threads."""
     chunk, depth = FORMATS[shape.format].chunk, shape.gemm(name).depth
     most_slots = 1 if name == "up" else min(1 << (shape.top_k - 1).bit_length(), 8)
-    for slots, warps, rows in product({1, most_slots}, (1, 2, 4, 8), (4, 8)):
+    # More rows spare a thread loads of activations, which matters only beside narrow weights.
+    narrow = FORMATS[shape.format].bits <= (4 if name == "up" else 8)
+    for slots, warps, rows in product({1, most_slots}, (1, 2, 4, 8), (4, 8) if narrow else (4,)):
         step = 32 * warps * chunk // slots
         steps = -(-depth // step)
         if (steps * step > 1.2 * depth and warps > 1) or (slots == 1 < most_slots and step > depth):

@@ -81,8 +81,8 @@ def extra_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> floa
     moved: list[float] = []
     if name == "up" and multiplies_fp8(tile, shape):
         moved.append(3 * tokens * shape.hidden_size)
-    # The hidden rows. If they are sorted, the down tile wants them quantised when the up tile does.
-    decides = name == ("up" if tile.sorts else "down")
+    # With sorted fp8 weights both GEMMs quantise, so the hidden rows count with the up tile.
+    decides = name == ("up" if tile.sorts and FORMATS[shape.format].bits > 4 else "down")
     if decides and multiplies_fp8(tile, shape) and not _quantizes_hidden(tile, shape):
         moved.append(3 * tokens * shape.top_k * shape.intermediate_size)
     if name == "grad_hidden":
@@ -112,7 +112,7 @@ def floor_us(
 
 
 def _quantizes_hidden(tile: Tile, shape: Shape) -> bool:
-    fuses = tile.sorts and not tile.kind.swapped
+    fuses = tile.sorts and not tile.kind.swapped and FORMATS[shape.format].bits > 4
     return fuses and tile.block_n // (1 + shape.gated) == shape.down_block[1]
 
 
