@@ -52,6 +52,9 @@ def families(
             and (unproven or is_proven(tile, gpu))
             and not refusal(name, tile, shape, tokens, gpu)
         ]
+        if any(tile.kernel == "hopper_vector" for tile in usable):
+            # It was faster in every timing, and the speed of `vector` varies with the compiler.
+            usable = [tile for tile in usable if tile.kernel != "vector"]
         return tuple(sorted(usable, key=lambda tile: gemm_us(name, tile, shape, tokens, gpu)))
 
     found = [{name: ranked(name, sorts) for name in PASSES[pass_name]} for sorts in (True, False)]
