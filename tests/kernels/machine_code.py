@@ -3,7 +3,7 @@
     python -m tests.kernels.machine_code [every]
 
 It prints one JSON line for each kernel. Without `every` it takes one tile of each code path, since
-the 400 or so kernels need about 20 minutes of one core.
+the 400 or so kernels need about 12 minutes of one core.
 """
 
 import json
