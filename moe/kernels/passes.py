@@ -32,23 +32,19 @@ def forward(
     gpu: Gpu,
     saved: Tensor | None = None,
     out: Tensor | None = None,
-    plan: Plan | None = None,
 ) -> Tensor:
     """Mix each token's experts: contiguous [T, H] -> [T, H], for T > 0.
 
     For training, `saved` [T*k, 2I] from `empty_saved` receives the pre-activation. With that or
     with adapters, the tiles must sort. `out` may be `x`, which is read before it is written.
-    A `plan` that is already sorted for these tiles takes the place of the sort.
     """
     up, down = tiles["up"], tiles["down"]
     shape = experts.shape(routing.ids.shape[1])
-    job = None
-    if plan is None and up.sorts:
+    plan, job = Plan(routing.ids), None
+    if up.sorts:
         if handed_group(experts.gate_up, up) and sorts_in_one_launch(routing.ids):
             job = quantizing_for(x, experts.gate_up, up, gpu)
         plan = sort_by_expert(routing.ids, shape.num_experts, up.block_m, down.block_m, gpu, job)
-    elif plan is None:
-        plan = Plan(routing.ids)
     context = PassContext(plan, shape, gpu)
     hidden = _hidden(x, experts, context, tiles, saved, None if job is None else job.out)
     if down.kind.combines:
