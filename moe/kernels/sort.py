@@ -12,8 +12,10 @@ from moe.kernels.quantize import Quantizing, job_sizes, quantize_groups
 from moe.runtime.launch import cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
-# Up to the largest, every expert's program reads all the ids at once, with so many warps.
-_SCAN_WARPS = {512: 4, 1024: 8, 2048: 8, 4096: 8}
+# The warps for each number of pairs at which every expert's program reads all the ids at once.
+_SCAN_WARPS = {64: 4, 512: 4, 1024: 8, 2048: 8, 4096: 8}
+# One warp takes up to this many pairs, experts and activations to quantise. It needs no barriers.
+_WARP_PAIRS, _WARP_BINS, _WARP_ACTIVATIONS = 64, 128, 512
 _CHUNK, _CHUNK_WARPS = 512, 8
 _MAX_SPANS = 128  # Every program reads all the spans' counts, so their number is bounded.
 
@@ -215,9 +217,10 @@ def sort_by_expert(
     bins = max(power_of_two(experts), 32)
     if sorts_in_one_launch(ids):
         scanned = next(size for size in _SCAN_WARPS if size >= count)
+        warps, job = _fit_scan(scanned, bins, job)
         groups, programs = (None, 0) if job is None else job_sizes(job)
         args = (ids, out, count, first_m, second_m, job, groups, experts, bins, scanned)
-        launch(_scan_kernel, (experts + 1 + programs,), gpu, *args, num_warps=_SCAN_WARPS[scanned])
+        launch(_scan_kernel, (experts + 1 + programs,), gpu, *args, num_warps=warps)
     else:
         span = _CHUNK * cdiv(count, _CHUNK * _MAX_SPANS)
         spans = cdiv(count, span)
@@ -230,6 +233,14 @@ def sort_by_expert(
         launch(_place_kernel, (spans + experts,), gpu, *placing, num_warps=_CHUNK_WARPS)
     blocks = {second_m: out.second_blocks, first_m: out.first_blocks}
     return Plan(ids, out.order, out.position, out.offsets, blocks)
+
+
+def _fit_scan(pairs: int, bins: int, job: Quantizing | None) -> tuple[int, Quantizing | None]:
+    """The scanning kernel's warps, and the job in shares that suit them."""
+    group = 1 if job is None else job.out.group.value
+    if pairs > _WARP_PAIRS or bins > _WARP_BINS or group > _WARP_ACTIVATIONS:
+        return _SCAN_WARPS[pairs], job
+    return 1, job and job._replace(groups=tl.constexpr(_WARP_ACTIVATIONS // group))
 
 
 def sort_thresholds(top_k: int) -> list[int]:

@@ -61,18 +61,20 @@ def test_many_experts_and_int64_ids(device, counts):
 
 
 @pytest.mark.skipif(ON_GPU and not HERE.has_fp8, reason="needs fp8 units")
-@pytest.mark.parametrize("group", [128, WHOLE_ROW])
-def test_the_same_launch_can_quantise_the_tokens(device, group):
+@pytest.mark.parametrize(("group", "top_k"), [(128, 2), (128, 10), (WHOLE_ROW, 2)])
+def test_the_same_launch_can_quantise_the_tokens(device, group, top_k):
     x = torch.randn(7, 520, device=device).bfloat16()
     with fenced():
         job = plan_quantizing(x, group, HERE.fp8_dtype)
-        check_sort(ROUTINGS["absent"](7, 2, 4).to(device, torch.int32), 4, job=job)
+        check_sort(ROUTINGS["absent"](7, top_k, 16).to(device, torch.int32), 16, job=job)
     apart = quantize_rows(plan_quantizing(x, group, HERE.fp8_dtype), HERE)
     assert torch.equal(job.out.data.float(), apart.data.float())
     assert torch.equal(job.out.scales, apart.scales)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "experts"), [(8193, 4), (40000, 4), (500, 513), (40000, 513)])
+@pytest.mark.parametrize(
+    ("tokens", "experts"), [(8193, 4), (40000, 4), (8, 513), (500, 513), (40000, 513)]
+)
 def test_programs_that_take_several_chunks(device, tokens, experts):
     check_sort(ROUTINGS["absent"](tokens, 8, experts).to(device, torch.int32), experts)
