@@ -1,7 +1,8 @@
 """The router's GEMM for a few tokens, split along H so that every SM reads some of the weight.
 
 Each program leaves fp32 partial sums. The kernel that picks the experts adds them in order, so the
-split costs no launch and the result repeats bit for bit.
+split costs no launch and the result repeats bit for bit. A single token is a matrix-vector
+product, which is quicker without the tensor cores.
 """
 
 from typing import Any, NamedTuple
@@ -16,9 +17,12 @@ from moe.runtime.launch import cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
 FEW_TOKENS = 128  # The partial sums grow with the tokens, so more are left to cuBLAS.
+TOKEN_COUNTS = (1, 2)  # Between them, these counts reach every kernel here.
 _BLOCK = 16  # A program takes this many experts, and this many tokens.
 _SPLITS = 8
-_LEAST_BLOCK_K, _MOST_BLOCK_BYTES = 128, 1024
+_LEAST_BLOCK_K = 128
+_MOST_BYTES = 1024  # A program reads at most this much of a row...
+_MOST_VECTOR_K = 4096  # ...or, for a single token, this many of its elements.
 
 
 class Partials(NamedTuple):
@@ -31,10 +35,31 @@ class Partials(NamedTuple):
 
 
 @triton.jit
-def _prefetch(addresses) -> None:
+def _prefetch(rows, start: tl.tensor, H: tl.constexpr, BLOCK_K: tl.constexpr) -> None:
+    """Ask L2 for BLOCK_K columns of the weight's `rows`.
+
+    The previous kernel may be writing the weight, so a hint is all that is safe before the wait.
+    """
+    STEP: tl.constexpr = 256 // rows.dtype.element_ty.primitive_bitwidth  # a sector
+    addresses = rows + tl.minimum(start + STEP * tl.arange(0, BLOCK_K // STEP), H - 1)
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1];", "=r,l", [addresses.to(tl.int64)], tl.int32, False, 1
     )
+
+
+@triton.jit
+def _one_token_kernel(
+    x, weight, sums, E: tl.constexpr, H: tl.constexpr, BLOCK_K: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    """Each program multiplies the token by one expert's row, in fp32."""
+    expert, start = tl.program_id(0), tl.program_id(1) * BLOCK_K
+    if OVERLAP:
+        _prefetch(weight + expert * H, start, H, BLOCK_K)
+    await_inputs(OVERLAP)
+    ks = start + tl.arange(0, BLOCK_K)
+    row = tl.load(weight + expert * H + ks, ks < H, 0.0).to(tl.float32)
+    token = tl.load(x + ks, ks < H, 0.0).to(tl.float32)
+    tl.store(sums + tl.program_id(1) * E + expert, tl.sum(row * token, 0))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -52,15 +77,11 @@ def _partials_kernel(
 ) -> None:
     experts = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     start = tl.program_id(1) * BLOCK_K
-    if OVERLAP:  # The previous kernel may be writing the weight, so a hint is all that is safe.
-        STEP: tl.constexpr = 256 // weight.dtype.element_ty.primitive_bitwidth  # a sector
-        sectors = tl.minimum(start + STEP * tl.arange(0, BLOCK_K // STEP), H - 1)
-        _prefetch(weight + tl.minimum(experts, E - 1) * H + sectors[None, :])
+    if OVERLAP:
+        _prefetch(weight + tl.minimum(experts, E - 1) * H, start, H, BLOCK_K)
     await_inputs(OVERLAP)
-    ks, rows = (
-        start + tl.arange(0, BLOCK_K),
-        tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :],
-    )
+    ks = start + tl.arange(0, BLOCK_K)
+    rows = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
     left = tl.load(weight + experts * H + ks[None, :], (experts < E) & (ks < H)[None, :], 0.0)
     right = tl.load(x + rows * H + ks[:, None], (rows < tokens) & (ks < H)[:, None], 0.0)
     if left.dtype == right.dtype and left.dtype != tl.float32:
@@ -103,13 +124,16 @@ def partial_logits(
     """Contiguous [T, H] by [E, H]. Unless both have one 16-bit dtype, it multiplies in fp32."""
     tokens, (experts, width) = len(x), weight.shape
     element_size = x.element_size() if x.dtype == weight.dtype else 4
-    block_k = max(power_of_two(cdiv(width, _SPLITS)), _LEAST_BLOCK_K)
-    block_k = min(block_k, _MOST_BLOCK_BYTES // element_size)
+    parts, most = (1, _MOST_VECTOR_K) if tokens == 1 else (_SPLITS, _MOST_BYTES // element_size)
+    block_k = min(max(power_of_two(cdiv(width, parts)), _LEAST_BLOCK_K), most)
     splits = cdiv(width, block_k)
     sums = x.new_empty(tokens, splits * experts, dtype=torch.float32)
-    # Three TF32 products are as exact as one in fp32, and run on the tensor cores.
-    precision = "tf32x3" if gpu.capability else "ieee"
-    grid = cdiv(experts, _BLOCK), splits, cdiv(tokens, _BLOCK)
-    sizes = experts, width, _BLOCK, block_k
-    launch(_partials_kernel, grid, gpu, x, weight, sums, tokens, *sizes, precision, num_warps=2)
+    if tokens == 1:
+        launch(_one_token_kernel, (experts, splits), gpu, x, weight, sums, experts, width, block_k)
+    else:
+        # Three TF32 products are as exact as one in fp32, and run on the tensor cores.
+        precision = "tf32x3" if gpu.capability else "ieee"
+        grid = cdiv(experts, _BLOCK), splits, cdiv(tokens, _BLOCK)
+        sizes = experts, width, _BLOCK, block_k
+        launch(_partials_kernel, grid, gpu, x, weight, sums, tokens, *sizes, precision)
     return Partials(sums, tl.constexpr(splits), bias, tl.constexpr(softcap))

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from moe.kernels.logits import TOKEN_COUNTS
 from moe.nn.dense import autocast_dtype
 
 if TYPE_CHECKING:
@@ -18,9 +19,10 @@ def compile_kernels(layer: "MoELayer", **limits: Any) -> None:
     layer.experts.check_not_under_fsdp("call unshard() before warmup()")
     weight = layer.experts.down
     dtype = layer.router.layer_dtype if layer.experts.format else weight.dtype
-    most = (limits["max_tokens"] or _MANY_TOKENS) if layer.batch_invariant else 1
+    most = limits["max_tokens"] or _MANY_TOKENS
     # The batch-invariant dense GEMM picks one of three tiles by the number of rows.
-    for tokens in {1, min(most, 512), most}:
+    counts = (1, 512, most) if layer.batch_invariant else TOKEN_COUNTS
+    for tokens in {min(count, most) for count in counts}:
         x = weight.new_zeros(tokens, layer.hidden_size, dtype=autocast_dtype(weight) or dtype)
         ids, weights, _ = layer.router.compile_kernels(x, limits["training"])
         if layer.shared is not None:

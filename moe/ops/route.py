@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe.inputs import Rule
 from moe.kernels import route as kernel
-from moe.kernels.logits import FEW_TOKENS
+from moe.kernels.logits import FEW_TOKENS, TOKEN_COUNTS
 from moe.ops import flops
 from moe.ops.derivatives import gradient_needs_reference, needs_reference
 from moe.ops.dispatch import run_by_token
@@ -67,7 +67,6 @@ def warm_up_router(
     dtype: torch.dtype, gate: Gate, selection_bias: Tensor | None, rule: Rule, device: torch.device
 ) -> int:
     """Compile `route_tokens`' kernels for a few tokens, padded or not, and return their number."""
-    x = torch.empty(1, gate.weight.shape[1], dtype=dtype, device="meta")
     weight, bias, shifts = (
         None if it is None else torch.empty_like(it, device="meta")
         for it in (gate.weight, gate.bias, selection_bias)
@@ -76,8 +75,10 @@ def warm_up_router(
     fixed: tuple[Any, ...] = weight, bias, shifts, logits_dtype, gate.softcap, rule, Gpu.of(device)
 
     def dry_run() -> None:
-        for padding in (None, x.new_empty(1, 1, dtype=torch.bool)):
-            kernel.route_tokens(x, padding, *fixed)
+        for tokens in TOKEN_COUNTS:
+            x = torch.empty(tokens, gate.weight.shape[1], dtype=dtype, device="meta")
+            for padding in (None, x.new_empty(tokens, 1, dtype=torch.bool)):
+                kernel.route_tokens(x, padding, *fixed)
 
     return warm_up(dry_run, device)
 

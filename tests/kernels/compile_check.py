@@ -73,6 +73,7 @@ def routing(gpu):
     for launcher, *arguments in (
         (route, logits.bfloat16(), None, Rule(8)),
         (route_tokens, x, None, weight.bfloat16(), None, None, torch.bfloat16, 0.0, Rule(8)),
+        (route_tokens, x[:1], None, weight, None, None, torch.float32, 0.0, Rule(8)),
         (route_tokens, x, padding, weight, logits[0], logits[0], torch.float32, 30.0, grouped),
     ):
         with compile_only(gpu) as kernels:

@@ -27,11 +27,8 @@ def test_the_kernels_build_and_fit(arch, selections):
     printed = run_python("-m", "tests.kernels.compile_check", arch, *selections, "routing")
     passes = [json.loads(line) for line in printed.splitlines()]
     assert {built["selection"] for built in passes} == {*selections, "routing"}
-    assert [len(built["shared"]) for built in passes if built["selection"] == "routing"] == [
-        1,
-        2,
-        2,
-    ]
+    launches = [len(built["shared"]) for built in passes if built["selection"] == "routing"]
+    assert launches == [1, 2, 2, 2]
     for built in passes:
         assert max(built["shared"]) <= GPUS[arch].shared_memory, built
     if arch == "sm_90":

@@ -101,6 +101,8 @@ def test_wide_logits_are_not_rounded(tokens, device):
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 GATES = {  # T, H, E, the dtypes of the tokens and of the weight, and the gate's other fields
     "qwen3": (1, 2048, 32, BF16, BF16, {}),
+    "one_long_token": (1, 4500, 8, FP16, FP32, {"wide": True, "bias": True}),
+    "one_short_token": (1, 7, 16, FP16, FP16, {"softcap": 1.5}),
     "ragged": (17, 300, 24, FP16, FP16, {"bias": True}),
     "wide": (3, 520, 40, BF16, BF16, {"wide": True, "bias": True}),
     "fp32_weight": (2, 256, 40, BF16, FP32, {"wide": True}),
@@ -117,7 +119,8 @@ def test_few_tokens_are_routed_as_many_are(name, device):
     bias = torch.randn(experts, device=device).to(weight_dtype) if fields.get("bias") else None
     gate = Gate(weight, **fields | {"bias": bias})
     shifts = torch.randn(experts, device=device) if gate.wide else None
-    rule = DEEPSEEK if gate.wide else Rule(4, SCORINGS[tokens % 3], tokens < 4)
+    grouped = gate.wide and experts > 8
+    rule = DEEPSEEK if grouped else Rule(4, SCORINGS[tokens % 3], tokens < 4)
     ids, weights, logits = route_tokens(x, gate, shifts, rule)
     exact = x.double() @ weight.double().T + (0 if bias is None else bias.double())
     exact = (exact / gate.softcap).tanh() * gate.softcap if gate.softcap else exact
@@ -130,12 +133,12 @@ def test_few_tokens_are_routed_as_many_are(name, device):
     assert relative_error(weights, expected_weights) < 1e-5
 
 
-@pytest.mark.parametrize("tokens", [0, 5, FEW_TOKENS + 1])
+@pytest.mark.parametrize("tokens", [0, 1, 5, FEW_TOKENS + 1])
 def test_padded_tokens_reach_no_expert_and_spoil_no_other(tokens, device, request):
     if tokens > FEW_TOKENS:
         request.getfixturevalue("plain")
     x, gate = torch.randn(tokens, 40, device=device), Gate(torch.randn(6, 40, device=device))
-    padding = torch.arange(tokens, device=device) % 2 == 1
+    padding = torch.arange(tokens, device=device) % 2 == 0
     expected_ids, expected_weights, _ = route_tokens(x, gate, None, Rule(2))
     x[padding] = torch.nan
     ids, weights, _ = route_tokens(x, gate, None, Rule(2), padding)
@@ -150,11 +153,24 @@ def test_a_few_tokens_picks_repeat_and_ignore_the_batch(width, experts):
     gate = Gate(weight / width**0.5)
     whole = route_tokens(x, gate, None, Rule(8))
     assert (whole[0] == route(gate.logits(x), None, Rule(8))[0]).float().mean() > 0.9
-    for tokens in (1, 7, 8, 17, 100):
+    for tokens in (2, 7, 8, 17, 100):
         for found, expected in zip(
             route_tokens(x[:tokens], gate, None, Rule(8)), whole, strict=True
         ):
             assert torch.equal(found, expected[:tokens])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "experts"), [(2048, 128), (7168, 384), (2880, 32)])
+def test_a_token_alone_repeats_and_is_routed_as_in_a_batch(width, experts):
+    x, weight = (torch.randn(n, width, device="cuda").bfloat16() for n in (32, experts))
+    gate = Gate(weight / width**0.5)
+    ids, _, logits = route_tokens(x, gate, None, Rule(8))
+    calls = [[route_tokens(row, gate, None, Rule(8)) for row in x.split(1)] for _ in range(2)]
+    alone, again = ([torch.cat(part) for part in zip(*it, strict=True)] for it in calls)
+    assert all(map(torch.equal, alone, again))
+    assert (alone[2] == logits).float().mean() > 0.99 and relative_error(alone[2], logits) < 1e-3
+    assert (alone[0] == ids).float().mean() > 0.95
 
 
 def test_the_operators_pass_torchs_checks(device, plain):
