@@ -70,6 +70,7 @@ _function_modes = _or_true("torch._C:_is_torch_function_mode_enabled")
 _transforms = _or_true("torch._C:_are_functorch_transforms_active")
 _tracing = _or_true("torch._C:_is_tracing")
 _profiling = _or_true("torch.autograd:_profiler_enabled")
+_global_hooks = _or_true("torch.nn.modules.module:_has_any_global_hook")
 _unwrap_if_dead = find("torch._C:_functorch.unwrap_if_dead")
 
 
@@ -78,6 +79,12 @@ def operators_are_watched() -> bool:
     return bool(
         _dispatch_modes() or _function_modes() or _transforms() or _tracing() or _profiling()
     )
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook, its own or a global one, may run when the module is called."""
+    own = (getattr(module, name, True) for name in ("_forward_pre_hooks", "_forward_hooks"))
+    return bool(any(own) or _global_hooks())
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:

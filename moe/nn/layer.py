@@ -14,7 +14,7 @@ from moe.formats.registry import PLAIN
 from moe.hf.checkpoint import load
 from moe.hf.config import keywords
 from moe.inputs import Rule
-from moe.nn import late_adapters, loaders, peft_base
+from moe.nn import late_adapters, loaders, peft_base, side_stream
 from moe.nn.call import flatten_call
 from moe.nn.expert_load import NO_GRADIENT, check_kept
 from moe.nn.latent import LatentProjections
@@ -235,11 +235,12 @@ class MoELayer(nn.Module):
         if self.training and self.router_jitter:
             noise = torch.empty_like(rows).uniform_(1 - self.router_jitter, 1 + self.router_jitter)
             rows = rows * split.agree(noise)
+        start = None if self.shared is None else side_stream.mark(self, rows)
         routed = router(rows, ids, mask)
         stats = router.stats(routed, mask) if return_stats or self.keep_stats else None
         if self.keep_stats:
             self._keep(stats)
-        out = self._mix(rows, routed, router.batch_invariant)
+        out = self._mix(rows, routed, router.batch_invariant, start)
         out = out if x.dim() == 2 else out.view(x.shape)
         return (out, stats) if return_stats else out
 
@@ -318,14 +319,20 @@ class MoELayer(nn.Module):
         parts = self.router, self.experts, self.shared, self.latent
         return [part for part in parts if part is not None]
 
-    def _mix(self, x: Tensor, routed: RouterOutput, in_order: bool) -> Tensor:
+    def _mix(
+        self, x: Tensor, routed: RouterOutput, in_order: bool, start: torch.cuda.Event | None
+    ) -> Tensor:
         tp, shared, latent = self.split.tp, self.shared, self.latent
         if latent is None:
             out = self._run_experts(x := tp.share(x), routed, in_order)
-            return tp.sum(out if shared is None else out + shared(x), in_order)
+            if shared is not None:
+                out = out + side_stream.run_from(start, shared, x)
+            return tp.sum(out, in_order)
         out = tp.sum(self._run_experts(tp.share(latent(x)), routed, in_order), in_order)
         out = latent(out, True)
-        return out if shared is None else out + tp.sum(shared(tp.share(x)), in_order)
+        if shared is None:
+            return out
+        return out + tp.sum(side_stream.run_from(start, shared, tp.share(x)), in_order)
 
     def _run_experts(self, x: Tensor, routed: RouterOutput, in_order: bool) -> Tensor:
         """This tensor-parallel rank's term of the routed experts' output."""
