@@ -14,6 +14,7 @@ import torch
 import triton
 
 from moe.integrations.vllm.plugin import register
+from moe.ops import route
 
 VOCABULARY = 512
 BATCHES = ((9,), (30,) * 3, (100, 90, 80, 70, *range(4, 16)))  # the prompts' lengths
@@ -53,12 +54,24 @@ def watch_compiles(names):
     triton.knobs.runtime.jit_post_compile_hook = note
 
 
+def watch_our_router(counts):
+    """Note the token count of each call. A CUDA graph's call is noted as it is captured."""
+    operator = route._call_route_tokens
+
+    def note(x, *rest):
+        counts.add(len(x))
+        return operator(x, *rest)
+
+    route._call_route_tokens = note
+
+
 def main(folder, backend, mode, out):
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     import vllm
 
     register()  # The package need not be installed.
+    watch_our_router(routed := set())
     uncompiled = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"} if mode == "captured" else {}
     graphs = {"compilation_config": {"cudagraph_capture_sizes": [1, 4, 16], **uncompiled}}
     llm = vllm.LLM(
@@ -75,6 +88,7 @@ def main(folder, backend, mode, out):
         "allocated": torch.cuda.memory_allocated(),
         "requests": log_probabilities(llm),
         "compiled": compiled,
+        "routed": sorted(routed),
         "experts": type(layers[0].quant_method.moe_kernel.fused_experts).__name__,
         "format": weights and weights.format,
         "bytes": [weight.untyped_storage().nbytes() for weight in values],

@@ -123,6 +123,12 @@ def distance(first, second):
     return statistics.median(abs(first[key] - second[key]) for key in shared)
 
 
+def assert_our_router_decoded(engines, ours):
+    """It routed a single token and a batch, which take different kernels."""
+    counts = engines.result(ours, "routed")
+    assert 1 in counts and max(counts) > 1
+
+
 @pytest.fixture(scope="module")
 def engines(request, tmp_path_factory):
     ours = {it.callspec.params["ours"] for it in request.session.items if it.path == request.path}
@@ -135,6 +141,7 @@ def engines(request, tmp_path_factory):
 @pytest.mark.parametrize("ours", OURS, ids="-".join)
 def test_log_probabilities_agree_within_vllms_own_noise(engines, ours, phase):
     assert engines.result(ours, "experts") == "MoeExperts"
+    assert_our_router_decoded(engines, ours)
     triton = ours[0], "triton", ours[2]
     others = [it for it in baselines(ours) if it != triton]
     baseline = engines.table(triton, phase)
@@ -153,6 +160,8 @@ def test_log_probabilities_agree_within_vllms_own_noise(engines, ours, phase):
 def test_narrow_weights_err_no_more_than_under_vllms_default(engines, ours):
     (default,) = baselines(ours)
     assert engines.result(ours, "format") == NARROW[ours]
+    if ours[0] != "gpt_oss":  # That model computes the router's logits itself.
+        assert_our_router_decoded(engines, ours)
     for phase in PHASES:
         error, their_error = (engines.error(engine, phase) for engine in (ours, default))
         apart = distance(engines.table(default, phase), engines.table(ours, phase))
