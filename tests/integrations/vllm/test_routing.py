@@ -98,8 +98,11 @@ def tokens(count=5):
         BIASED | {"scoring_func": "sigmoid"},
         GROUPED | {"renormalize": False, "routed_scaling_factor": 16.0},
         GROUPED | BIASED | {"scoring_func": "sigmoid", "shared_experts": Shared()},
+        BIASED | {"scoring_func": "softmax"},
+        # vLLM computes this scoring only in GPU kernels.
+        pytest.param(BIASED | {"scoring_func": "sqrtsoftplus"}, marks=pytest.mark.gpu),
     ],
-    ids=["qwen3", "router_bias", "fp32", "minimax", "deepseek_v2", "deepseek_v3"],
+    ids=["qwen3", "router_bias", "fp32", "minimax", "deepseek_v2", "deepseek_v3", "ernie", "v4"],
 )
 def test_it_routes_as_vllm_does(fields, ours):
     if "scoring_func" in fields:
