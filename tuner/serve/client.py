@@ -1,5 +1,6 @@
 """Runs a server's own benchmark in a lasting worker, since its imports take longer than a round."""
 
+import gc
 import os
 import runpy
 import sys
@@ -11,6 +12,10 @@ def run_module(module: str, words: list[str]) -> None:
     """Do what `python -m module words` does, in this process."""
     os.environ.update(bypassing_proxy())
     sys.argv = [module, *words]
+    # A full collection over torch's and the server's modules takes over 100 ms, which a round would
+    # count as the server's time. vLLM's benchmark freezes them itself, but SGLang's does not.
+    gc.collect()
+    gc.freeze()
     try:
         runpy.run_module(module, run_name="__main__")
     except SystemExit as stop:

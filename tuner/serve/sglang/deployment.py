@@ -35,6 +35,7 @@ class SglangDeployment(Deployment):
             flags["max-total-tokens"] = self.cache_tokens
             # SGLang counts the other servers' memory against this share, which only caps the cache.
             flags["mem-fraction-static"] = 0.97
+            flags["sleep-on-idle"] = True  # An idle scheduler would otherwise spin on a core.
         return [*as_words(flags), *job.serve.server_words]
 
     def saving_words(self, path: Path) -> list[str]:

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -69,6 +70,7 @@ def real_benchmark(stand_in_server, monkeypatch):
             client.run_module(deployment.engine.client.module, [*words, "--disable-tqdm"])
         finally:
             server.stop()
+            gc.unfreeze()
         return deployment.figures(json.loads(path.read_bytes()))
 
     return run

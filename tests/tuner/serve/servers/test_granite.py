@@ -2,8 +2,8 @@
 
     pytest tests/tuner/serve/servers/test_granite.py --download -s
 
-It downloads 2.7 GB, and quantises copies of it. Twelve servers start side by side, in about 50 GB
-of GPU memory. `-s` shows the figures.
+It downloads 2.7 GB, and quantises copies of it. Up to three servers for each selected format
+start side by side, in at most 50 GB of GPU memory. `-s` shows the figures.
 """
 
 import json
@@ -34,7 +34,7 @@ pytestmark = [
 ]
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
-FORMATS = ("bf16", "fp8", "int4", "mxfp4")
+FORMATS = ("bf16", "fp8", "int4", "mxfp4", "nvfp4")
 # Rounding moves each token's log-probability at random. Overlapping windows score every token in
 # many contexts, which averages that out. Short windows go one at a time, to the decoding kernels.
 LONG, SHORT, STRIDE = 256, 16, 16
@@ -60,9 +60,9 @@ def save_quantized(source, format, folder, device):
                 tensors[name] = weight
                 kept.append(module)
                 continue
-            parts = weight.to(device).chunk(len(PROJECTIONS[fused]), 1)
-            for projection, part in zip(PROJECTIONS[fused], parts, strict=True):
-                for key, stacked in stored(part.contiguous(), format).items():
+            packed, count = moe.quantize(weight.to(device), format), len(PROJECTIONS[fused])
+            for part, projection in enumerate(PROJECTIONS[fused]):
+                for key, stacked in stored(packed.shard(1, part, count), format).items():
                     for expert, tensor in enumerate(stacked.cpu()):
                         tensors[f"{block}.experts.{expert}.{projection}.{key}"] = tensor.clone()
     save_file(tensors, folder / "model.safetensors")
@@ -73,16 +73,19 @@ def save_quantized(source, format, folder, device):
     return folder
 
 
-def stored(weight, format):
-    packed = moe.quantize(weight, format)
+def stored(packed, format):
     if format == "fp8":
         return {"weight": packed.values, "weight_scale_inv": packed.scales}
     if format == "mxfp4":
         return {"weight_packed": packed.values, "weight_scale": packed.scales.view(torch.uint8)}
+    if format == "nvfp4":
+        overall = packed.global_scales.flatten()
+        scales = {"weight_scale_2": overall, "input_scale": torch.ones_like(overall)}
+        return {"weight": packed.values, "weight_scale": packed.scales, **scales}
     return {
         "weight_packed": packed.values.view(torch.int32),
         "weight_scale": packed.scales.bfloat16(),
-        "weight_shape": torch.tensor(weight.shape[1:]).repeat(len(weight), 1),
+        "weight_shape": torch.tensor(packed.shape[1:]).repeat(packed.shape[0], 1),
     }
 
 
@@ -124,7 +127,7 @@ def perplexities(deployment, server, tokens):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def served(request, tmp_path_factory):
     """A function from a format and a back end to that server's perplexities and facts."""
     from huggingface_hub import snapshot_download
     from transformers import AutoTokenizer
@@ -136,9 +139,11 @@ def served(tmp_path_factory):
     source = snapshot_download(NAME, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     text = Path(__file__).with_name("passage.txt").read_text(encoding="utf-8")
     tokens, futures = AutoTokenizer.from_pretrained(source)(text).input_ids, {}
-    ports = iter(free_ports(3 * len(FORMATS)))
-    with ThreadPoolExecutor(3 * len(FORMATS)) as pool, ExitStack() as cleanup:
-        for format in FORMATS:
+    selected = [it.callspec.params for it in request.session.items if it.path == request.path]
+    formats = dict.fromkeys(it["format"] for it in selected)
+    ports = iter(free_ports(3 * len(formats)))
+    with ThreadPoolExecutor(3 * len(formats)) as pool, ExitStack() as cleanup:
+        for format in formats:
             folder = source
             if format != "bf16":
                 folder = save_quantized(source, format, root / format, "cuda")

@@ -46,6 +46,7 @@ def test_sglang_parses_the_servers_command(deployments):
     assert (parsed.host, parsed.moe_runner_backend) == ("127.0.0.1", "moe")
     assert (parsed.tp_size, parsed.ep_size, parsed.max_running_requests) == (4, 2, 4)
     assert parsed.disable_radix_cache and parsed.max_total_tokens >= 4 * parsed.context_length
+    assert parsed.sleep_on_idle
 
 
 @pytest.mark.parametrize(
