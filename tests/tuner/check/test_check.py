@@ -1,5 +1,6 @@
 """`mode=check`. Without a GPU, the numbers come from the plain path and the times are scripted."""
 
+import multiprocessing
 import os
 import time
 from dataclasses import replace
@@ -18,7 +19,7 @@ from tests.tuner.fakes import ScriptedClock
 from tuner.check import baselines, numbers, report, runner
 from tuner.check.baselines import Baseline, find_baselines
 from tuner.check.deployment import plan_deployment
-from tuner.check.speed import Speeds, measure_speeds
+from tuner.check.speed import Speeds, preparing
 from tuner.config.compose import compose_job
 from tuner.errors import TunerError
 from tuner.peers import base
@@ -160,8 +161,25 @@ def test_after_a_default_that_crashes_another_kernel_is_timed(gpu_job, monkeypat
     assert "default was not timed" in verdict and "exit code 3" in capsys.readouterr().out
 
 
+def noting(folder, batch):
+    (folder / f"compiled-{batch.tokens}").touch()
+    time.sleep(60)
+
+
+def test_the_baseline_compiles_during_the_block_and_stops_with_it(gpu_job, tmp_path, monkeypatch):
+    monkeypatch.setattr("tuner.check.speed.worker_count", lambda: 8)
+    found, began = [Baseline("humming", True, gpu_job, partial(noting, tmp_path))], time.monotonic()
+    with preparing(plan_deployment(gpu_job), found, [2, 3, 4], began + 50):
+        workers = multiprocessing.active_children()
+        while len(list(tmp_path.glob("compiled-*"))) < 2 and time.monotonic() < began + 40:
+            time.sleep(0.05)
+    assert sorted(it.name for it in tmp_path.glob("compiled-*")) == ["compiled-2", "compiled-3"]
+    assert sum(not it.is_alive() for it in workers) == 2
+
+
 def test_the_timing_ends_at_the_deadline(gpu_job):
-    speeds = measure_speeds(plan_deployment(gpu_job), [], [2], time.monotonic(), ScriptedClock)
+    with preparing(plan_deployment(gpu_job), [], [2], time.monotonic()) as measure_speeds:
+        speeds = measure_speeds(ScriptedClock)
     assert not speeds.us and "no answer" in speeds.failures[0]
 
 
