@@ -117,3 +117,25 @@ def save(folder, family, format, seed=0, hidden=512, inner=256):
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
     return tensors
+
+
+def load_in_float32(folder):
+    """transformers' model of a checkpoint in bf16 or fp8, with the same weights."""
+    from safetensors.torch import load_file
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+    tensors, config = load_file(folder / "model.safetensors"), AutoConfig.from_pretrained(folder)
+    vars(config).pop("quantization_config", None)
+    for name in [name for name in tensors if name.endswith("_scale_inv")]:
+        weight = name.removesuffix("_scale_inv")
+        tensors[weight] = tensors[weight].float() * tensors.pop(name).kron(torch.ones(128, 128))
+    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None,
+        config=config,
+        state_dict=tensors,
+        dtype=torch.float32,
+        experts_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not report["missing_keys"] and not report["unexpected_keys"], report
+    return model.requires_grad_(False)

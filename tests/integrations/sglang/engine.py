@@ -23,12 +23,16 @@ OPTIONS = {
 }  # fmt: skip
 
 
+def batches():
+    generator = torch.Generator().manual_seed(0)
+    for lengths in BATCHES:
+        yield [torch.randint(VOCABULARY, (n,), generator=generator).tolist() for n in lengths]
+
+
 def log_probabilities(engine):
     """For each request and step: the token that was chosen, and the `WATCHED` tokens' values."""
-    generator, requests = torch.Generator().manual_seed(0), []
-    sampling = {"max_new_tokens": 8, "ignore_eos": True, "temperature": 0}
-    for lengths in BATCHES:
-        prompts = [torch.randint(VOCABULARY, (n,), generator=generator).tolist() for n in lengths]
+    sampling, requests = {"max_new_tokens": 8, "ignore_eos": True, "temperature": 0}, []
+    for prompts in batches():
         for done in engine.generate(
             input_ids=prompts,
             sampling_params=sampling,

@@ -1,19 +1,23 @@
 """Whole engines on saved checkpoints: our log-probabilities against those of SGLang's kernels.
 
-The engines start side by side, and find the back end by its entry point, so the package must be
-installed. `-s` shows the distances.
+SGLang's noise is its own distance from the same model in float32. The engines start side by side,
+and find the back end by its entry point, so the package must be installed. `-s` shows the figures.
 """
 
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import chain
 
 import pytest
+import torch
 
-from tests.integrations.sglang.checkpoints import save
+from tests.integrations.sglang.checkpoints import load_in_float32, save
+from tests.integrations.sglang.engine import WATCHED, batches
 from tests.support.paths import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang, pytest.mark.xdist_group("sglang_engines")]
@@ -25,9 +29,11 @@ THEIRS = {
     ("glm", "fp8", "moe_fp7"): ("glm", "fp8", "triton"),
     ("gpt_oss", "mxfp4", "moe"): ("gpt_oss", "bf16", "triton"),
 }
-STAGES = ("loaded", "updated_from_disk", "updated_from_tensors")
-# These are shares of the distance between two unrelated models. Rounding to fp8 costs the most.
-BOUNDS = {"bf16": 0.02, "mxfp4": 0.02, "fp8": 0.15}
+STAGES = {"loaded": 0, "updated_from_disk": 1, "updated_from_tensors": 0}  # the weights' seeds
+PHASES = ("prefill", "decoding")
+MEDIANS_VARY = 1.15  # between two engines that err alike, over so few positions
+# A larger noise, as a share of the distance between unrelated models, means a wrong reference.
+MOST_NOISE = {"bf16": 0.05, "fp8": 0.15}
 MORE_OPTIONS = json.loads(os.environ.get("SGLANG_TEST_OPTIONS", "{}"))
 
 
@@ -68,6 +74,17 @@ class Engines:
         assert key in found, log[-4000:]
         return found[key]
 
+    def error(self, engine, stage):
+        """Its `distances` from the float32 model, on the tokens that it chose."""
+        family, format, _ = THEIRS.get(engine, engine)
+        model = load_in_float32(self._folder / f"{family}-{format}-{STAGES[stage]}")
+        requests, exact = self.result(engine, stage), []
+        for prompt, steps in zip(chain(*batches()), requests, strict=True):
+            chosen = [token for token, _ in steps]
+            logits = model(torch.tensor([prompt + chosen])).logits[0, len(prompt) - 1 : -1]
+            exact.append(zip(chosen, logits.log_softmax(1)[:, WATCHED].tolist(), strict=True))
+        return distances(requests, exact)
+
 
 @pytest.fixture(scope="module")
 def engines(request, tmp_path_factory):
@@ -96,12 +113,18 @@ def distances(ours, theirs):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("engine", THEIRS, ids="-".join)
-def test_log_probabilities_agree_with_sglangs(engines, engine, stage):
+def test_log_probabilities_agree_within_sglangs_own_noise(engines, engine, stage):
     theirs = THEIRS[engine]
-    found = distances(engines.result(engine, stage), engines.result(theirs, stage))
-    unrelated, _ = distances(*(engines.result(theirs, it) for it in STAGES[:2]))
-    print(f"{engine} {stage}: {found[0]:.4f} and {found[1]:.4f}, of {unrelated:.2f}")
-    assert max(found) < BOUNDS[engine[1]] * unrelated
+    apart = distances(engines.result(engine, stage), engines.result(theirs, stage))
+    error, noise = engines.error(engine, stage), engines.error(theirs, stage)
+    unrelated, _ = distances(*(engines.result(theirs, it) for it in list(STAGES)[:2]))
+    for phase, figures in zip(PHASES, zip(apart, error, noise, strict=True), strict=True):
+        shown = "from SGLang {:.4f}, from float32 {:.4f} (SGLang {:.4f})".format(*figures)
+        print(f"\n{engine} {stage}, {phase}: {shown}", end="")
+    assert max(noise) < MOST_NOISE[theirs[1]] * unrelated
+    # Two independent errors of one size lie the root of two times that size apart.
+    assert all(a < MEDIANS_VARY * math.sqrt(2) * b for a, b in zip(apart, noise, strict=True))
+    assert error[1] < MEDIANS_VARY * noise[1]  # Prefill has only one position for each request.
 
 
 @pytest.mark.parametrize("engine", THEIRS, ids="-".join)
