@@ -12,7 +12,7 @@ from moe.formats.device.operands import Matrix, Rows
 from moe.formats.fp8 import DTYPES as FP8_DTYPES
 from moe.kernels.quantize import Quantizing, plan_quantizing, quantize_rows
 from moe.runtime.launch import size
-from moe.tiles.counts import reorders_activations
+from moe.tiles.counts import chains_scales, reorders_activations
 from moe.tiles.gpu import Gpu
 from moe.tiles.tile import Tile
 
@@ -26,8 +26,9 @@ def fp8_group(weights: Projection, tile: Tile) -> int:
 
 
 def handed_group(weights: Projection, tile: Tile) -> int:
-    """The same, if an earlier kernel may quantise the tile's activations in their natural order."""
-    return 0 if reorders_activations(tile, weights.format) else fp8_group(weights, tile)
+    """The same, if an earlier kernel may quantise the tile's activations in the usual form."""
+    special = reorders_activations(tile, weights.format) or chains_scales(tile, weights.format)
+    return 0 if special else fp8_group(weights, tile)
 
 
 def prepare(a: Rows, weights: Projection, parts: int, tile: Tile, gpu: Gpu) -> tuple[Rows, Matrix]:
@@ -76,8 +77,8 @@ def quantizing_for(source: Tensor, weights: Projection, tile: Tile, gpu: Gpu) ->
         )
     # A static scale is meant for the weights' type, and e4m3fnuz has half the range of e4m3fn.
     static = weights.input_scale, 1 + (stored != dtype)
-    by_lane = reorders_activations(tile, weights.format)
-    return plan_quantizing(source, fp8_group(weights, tile), dtype, *static, by_lane)
+    form = reorders_activations(tile, weights.format), chains_scales(tile, weights.format)
+    return plan_quantizing(source, fp8_group(weights, tile), dtype, *static, *form)
 
 
 def _widening(weights: Projection, scales: Tensor, tile: Tile, gpu: Gpu) -> tuple[Any, ...]:

@@ -16,6 +16,8 @@ from moe.runtime.launch import cdiv, launch, power_of_two
 from moe.tiles.gpu import Gpu
 
 _ELEMENTS = 2048  # A program quantises this many activations.
+# In a chain, a scale is at least this share of the largest in its row, so no total can overflow.
+LEAST_RATIO = tl.constexpr(2.0**-30)
 _LEAST_STATIC, _LARGEST_STATIC = tl.constexpr(LEAST_INPUT_SCALE), tl.constexpr(LARGEST_INPUT_SCALE)
 
 
@@ -46,6 +48,23 @@ def _to_static_fp8(
     return codes, scales
 
 
+@triton.jit
+def _to_chained_fp8(
+    values: tl.tensor, ACROSS: tl.constexpr, PLACES: tl.constexpr, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `to_fp8`, for tokens of ACROSS groups that take PLACES rows of `values` each.
+
+    In place of the scales it gives each one over its token's next, and the last one as it is.
+    """
+    sizes = tl.max(tl.abs(values), 1).reshape(values.shape[0] // PLACES, PLACES)
+    least = tl.maximum(tl.max(sizes, 1, keep_dims=True) * LEAST_RATIO, 1e-30)
+    scales = tl.maximum(sizes, least) * (1.0 / _largest(DTYPE))
+    after = tl.arange(0, PLACES)[None, :].broadcast_to(scales.shape) + 1
+    ratios = scales / tl.where(after < ACROSS, tl.gather(scales, after % PLACES, 1), 1.0)
+    codes = values * (1.0 / scales).reshape(values.shape[0], 1)
+    return codes.to(DTYPE), ratios.reshape(values.shape[0])
+
+
 class Quantizing(NamedTuple):
     """Rows to quantise, as kernel arguments. The fields after `out` are constants."""
 
@@ -53,9 +72,11 @@ class Quantizing(NamedTuple):
     static_scale: Any
     out: Any  # Rows
     width: Any  # K
-    groups: Any  # The groups that each program takes.
+    groups: Any  # The groups that each program takes, with any padding.
+    places: Any  # A row's groups, padded to a power of two if its scales are chained.
     static_factor: Any
     by_lane: Any
+    chained: Any
 
 
 @triton.jit
@@ -64,14 +85,19 @@ def quantize_groups(job: Quantizing, program: tl.tensor, count: tl.tensor) -> No
     GROUP: tl.constexpr = job.out.group
     ACROSS: tl.constexpr = (job.width + GROUP - 1) // GROUP
     groups = program * job.groups + tl.arange(0, job.groups)
-    depths = (groups % ACROSS * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]
-    offsets = (groups // ACROSS).to(tl.int64)[:, None] * job.width + depths
+    rows, columns = groups // job.places, groups % job.places
+    if job.places != ACROSS:
+        groups = tl.where(columns < ACROSS, rows * ACROSS + columns, count)
+    depths = (columns * GROUP)[:, None] + tl.arange(0, GROUP)[None, :]
+    offsets = rows.to(tl.int64)[:, None] * job.width + depths
     mask = (groups < count)[:, None]
     if job.width % GROUP != 0:
         mask = mask & (depths < job.width)
     values = tl.load(job.source + offsets, mask, 0.0).to(tl.float32)
     DTYPE: tl.constexpr = job.out.data.dtype.element_ty
-    if job.static_scale is None:
+    if job.chained:
+        values, scales = _to_chained_fp8(values, ACROSS, job.places, DTYPE)
+    elif job.static_scale is None:
         values, scales = to_fp8(values, DTYPE)
     else:
         scale = tl.load(job.static_scale) * job.static_factor
@@ -104,10 +130,12 @@ def plan_quantizing(
     static_scale: Tensor | None = None,
     static_factor: int = 1,
     by_lane: bool = False,
+    chained: bool = False,
 ) -> Quantizing:
     """Scales are measured, unless `static_scale` times `static_factor` stands in for them all.
 
-    With `by_lane`, each group is stored `in_lane_order`, and zeros fill a row's last group.
+    With `by_lane`, each group is stored `in_lane_order`, and zeros fill a row's last group. With
+    `chained`, each scale but a row's last is stored divided by the next.
     """
     (rows, depth), per_token = source.shape, group == WHOLE_ROW
     group = power_of_two(depth) if per_token else group
@@ -115,19 +143,21 @@ def plan_quantizing(
     out = fp8_rows(source.new_empty(rows, width, dtype=dtype), group)
     if per_token:
         out = out._replace(per_token=tl.constexpr(True))
-    constants = depth, cdiv(_ELEMENTS, group), static_factor, by_lane
+    places = power_of_two(cdiv(depth, group)) if chained else cdiv(depth, group)
+    groups = max(cdiv(_ELEMENTS, group), places * chained)
+    constants = depth, groups, places, static_factor, by_lane, chained
     return Quantizing(source, static_scale, out, *map(tl.constexpr, constants))
 
 
 def job_sizes(job: Quantizing) -> tuple[int, int]:
     """Its number of groups, and of programs."""
-    count = job.out.scales.numel()
-    return count, cdiv(count, job.groups.value)
+    scales = job.out.scales
+    return scales.numel(), cdiv(len(scales) * job.places.value, job.groups.value)
 
 
 def quantize_rows(job: Quantizing, gpu: Gpu) -> Rows:
     """Run the job in a launch of its own."""
     count, programs = job_sizes(job)
-    warps = 4 if job.out.group.value <= 4096 else 16
+    warps = 4 if job.out.group.value * job.groups.value <= 4096 else 16
     launch(_quantize_kernel, (programs,), gpu, job, count, num_warps=warps)
     return job.out

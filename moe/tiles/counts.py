@@ -25,6 +25,12 @@ def reorders_activations(tile: Tile, format: Format) -> bool:
     return bool(quads and quads.by_lane and tile.kind.swapped and tile.quantizes_activations)
 
 
+def chains_scales(tile: Tile, format: Format) -> bool:
+    """Whether the tile wants the ratios of its fp8 activations' scales, and not the scales."""
+    tall = tile.kind.swapped and tile.block_m == 128
+    return tall and format.fp8 is not None and tile.quantizes_activations
+
+
 def operand_bytes(name: str, tile: Tile, shape: Shape) -> tuple[float, float]:
     """The bytes of one activation and of one weight, as the GEMM reads them."""
     plain = 4 if shape.format == "fp32" else 2

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from moe.formats.device.quads import SPAN
 from moe.formats.registry import FORMATS
-from moe.tiles.counts import expected_blocks, expected_blocks_over, multiplies_fp8
+from moe.tiles.counts import chains_scales, expected_blocks, expected_blocks_over, multiplies_fp8
 from moe.tiles.gpu import Gpu
 from moe.tiles.kinds.base import BARRIER_BYTES, KernelKind, Tiling, columns_and_steps, stage_bytes
 from moe.tiles.kinds.hopper import hopper_layout_refusal
@@ -56,9 +56,10 @@ def budget(name: str, tile: Tile, shape: Shape, gpu: Gpu) -> Budget:
     )
     producer = _PRODUCER_REGISTERS[shape.gemm(name).gathers and tile.block_m > 16]
     sums = tile.block_m
-    if multiplies_fp8(tile, shape):  # One slab's partial sums are held beside the totals.
-        sums += tile.block_m // 2
-        producer = _PRODUCER_REGISTERS[0] if tile.block_m == 128 else producer
+    if chains_scales(tile, FORMATS[shape.format]):
+        sums += 8  # The weight rows' scales are carried from step to step.
+    elif multiplies_fp8(tile, shape):
+        sums += tile.block_m // 2  # One slab's partial sums are held beside the totals.
     wanted = consumers * (sums + _SPARE_REGISTERS[0]) + producer
     each = -(-wanted // (consumers + 1) // 8) * 8
     room = gpu.shared_memory + 1024
@@ -112,8 +113,8 @@ class HopperSwap(KernelKind):
             return (
                 f"BLOCK_SIZE_K={tile.block_k}: on fp8, the {self.name} kernel needs {SPAN} or more"
             )
-        if tile.block_m == 128 and tile.block_n == _CONSUMER_ROWS:
-            return f"on fp8, the {self.name} kernel's blocks of 128 rows need BLOCK_SIZE_N=256"
+        if chains_scales(tile, format) and format.bits == 8:
+            return f"on {format}, blocks of 128 rows are the hopper kernel's, which sums in fp32"
         if format.fp8.quads.by_lane:  # Its activations are padded to whole spans.
             return None
         if (group := shape.scale_block(name)[1]) < SPAN // 2:

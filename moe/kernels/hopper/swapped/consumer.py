@@ -15,6 +15,7 @@ from moe.kernels.hopper import pipeline
 from moe.kernels.hopper.compat import barrier
 from moe.kernels.hopper.matmul import Outputs
 from moe.kernels.hopper.pipeline import Ring, mma_layout
+from moe.kernels.hopper.swapped.chained import add_chained_stage, first_units
 from moe.kernels.hopper.swapped.epilogue import row_factors, scaled, write
 from moe.kernels.hopper.swapped.fp8 import add_fp8_stage
 from moe.kernels.hopper.swapped.fragments import load_piece, widen_piece
@@ -82,6 +83,7 @@ def _multiply_stage(
     step: gl.tensor,
     k: gl.tensor,
     sums: gl.tuple,
+    units: gl.tuple,
     ACTIVATE: gl.constexpr,
     LEFT: gl.constexpr,
     DEPTH: gl.constexpr,
@@ -92,18 +94,20 @@ def _multiply_stage(
     stage, group = pipeline.await_full(ring, step + k), k * TILE.block_k // storage.group
     if ACTIVATE is not None:  # Threads, and not TMA, wrote the gathered rows.
         fence_async_shared()
-    if ring.a.dtype.primitive_bitwidth == 8:
-        left, right = add_fp8_stage(
-            w, storage, ring, extras, stage, group, sums, LEFT, RIGHT, DEPTH, TILE
+    if storage.chained:
+        sums, units = add_chained_stage(
+            w, storage, ring, extras, stage, group, sums, units, LEFT, RIGHT, DEPTH, TILE
         )
+    elif ring.a.dtype.primitive_bitwidth == 8:
+        sums = add_fp8_stage(w, storage, ring, extras, stage, group, sums, LEFT, RIGHT, DEPTH, TILE)
     else:
-        left, right = _add_stage(
+        sums = _add_stage(
             w, storage, ring, extras, stage, group, step, k, sums, LEFT, RIGHT, DEPTH, TILE
         )
     if not _carries(storage.bits, TILE.block_m):
         barrier()  # One thread releases for all.
         pipeline.release(ring, step + k, True)
-    return left, right
+    return sums, units
 
 
 @gluon.jit
@@ -171,35 +175,28 @@ def _compute(
     expert, first, end, column = job
     if TOKENS % 3 == 0:
         left = (_zeros(TOKENS // 3 * 2), _zeros(TOKENS // 3))
-    elif TOKENS == 128 and ring.a.dtype.primitive_bitwidth == 8:
-        left = (_zeros(64), _zeros(64))  # One half is scaled while the other is multiplied.
     else:
         left = (_zeros(TOKENS),)  # type: ignore[assignment]
-    right = left
+    sums = left, left
+    units = (first_units(), first_units()) if storage.chained else ()
     LEFT: gl.constexpr = CONSUMER * 2 * SLAB // w.parts
     RIGHT: gl.constexpr = _right_line(LEFT, w.parts, TILE.block_n)
     left_rows = row_factors(w, storage, expert, column + LEFT, ring.a.dtype)
     right_rows = row_factors(w, storage, expert, weight_row(w, column, RIGHT, TILE), ring.a.dtype)
     steps = (w.depth + TILE.block_k - 1) // TILE.block_k
     for k in range(steps - (storage.last_depth > 0)):
-        left, right = _multiply_stage(
-            w, storage, ring, extras, step, k, (left, right), ACTIVATE, LEFT, TILE.block_k, TILE
+        sums, units = _multiply_stage(
+            w, storage, ring, extras, step, k, sums, units, ACTIVATE, LEFT, TILE.block_k, TILE
         )
     if storage.last_depth > 0:
         k = steps - 1
-        left, right = _multiply_stage(
-            w,
-            storage,
-            ring,
-            extras,
-            step,
-            k,
-            (left, right),
-            ACTIVATE,
-            LEFT,
-            storage.last_depth,
-            TILE,
+        sums, units = _multiply_stage(
+            w, storage, ring, extras, step, k, sums, units, ACTIVATE, LEFT, storage.last_depth, TILE
         )
+    left, right = sums
+    if storage.chained:
+        left_rows = left_rows[0] * units[0][0], left_rows[1]
+        right_rows = right_rows[0] * units[1][0], right_rows[1]
     if _carries(storage.bits, TILE.block_m):
         left, right = _finish(left, right)
         barrier()

@@ -49,7 +49,7 @@ def _as_e4m3(packed: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _load_piece(
+def load_quads(
     w: Matrix,
     storage: Storage,
     ring: Ring,
@@ -158,15 +158,15 @@ def add_fp8_stage(
     """Add the first DEPTH of a stage. Each piece is unpacked while the last one is multiplied."""
     PIECE: gl.constexpr = storage.piece
     left, right = sums
-    of_left = _load_piece(w, storage, ring, extras, stage, group, LEFT, 0, TILE)
+    of_left = load_quads(w, storage, ring, extras, stage, group, LEFT, 0, TILE)
     for at in gl.static_range(0, DEPTH, PIECE):
         tokens = ring.a.index(stage).reshape([TILE.block_m, TILE.block_k]).slice(at, PIECE, 1)
         token_scales = extras.token_scales.index(stage * (TILE.block_k // PIECE) + at // PIECE)
         left, running = _begin(of_left, tokens, token_scales, left)
-        of_right = _load_piece(w, storage, ring, extras, stage, group, RIGHT, at, TILE)
+        of_right = load_quads(w, storage, ring, extras, stage, group, RIGHT, at, TILE)
         left = _end(of_left, token_scales, left, running)
         right, running = _begin(of_right, tokens, token_scales, right)
         if at + PIECE < DEPTH:
-            of_left = _load_piece(w, storage, ring, extras, stage, group, LEFT, at + PIECE, TILE)
+            of_left = load_quads(w, storage, ring, extras, stage, group, LEFT, at + PIECE, TILE)
         right = _end(of_right, token_scales, right, running)
     return left, right

@@ -15,7 +15,7 @@ from moe.kernels.hopper.swapped.stages import PIECE, SLAB, Storage, Table
 from moe.kernels.prefetch import prefetch_sizes
 from moe.kernels.schedule import PassContext, schedule_of
 from moe.runtime.launch import cdiv, constants, launch
-from moe.tiles.counts import expected_blocks
+from moe.tiles.counts import chains_scales, expected_blocks
 from moe.tiles.kinds import hopper_swap
 from moe.tiles.tile import Tile
 
@@ -123,6 +123,7 @@ def _storage(a: Rows, w: Matrix, format: Format, tile: Tile, gathers: bool, earl
         tl.constexpr(bool(by_quad)),
         tl.constexpr(early),
         tl.constexpr(piece),
+        tl.constexpr(chains_scales(tile, format)),
         tl.constexpr(last_depth),
         tl.constexpr(gathers or any(it is not None for it in (a.scales, scales, w.zeros))),
     )

@@ -46,6 +46,7 @@ class Storage(NamedTuple):
     by_quad: Any  # The lanes of a quad share the work of converting scales.
     early: Any  # Each piece is loaded before the other slab's product starts, to hide the wait.
     piece: Any  # the K that is unpacked at a time: PIECE, or the fp8 activations' group
+    chained: Any  # The totals change units from piece to piece, as `chained.py` describes.
     last_depth: Any  # The K of a last step that is short by whole pieces; else 0.
     copies: Any  # The producer's threads copy something themselves, beside TMA.
 
