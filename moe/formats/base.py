@@ -44,6 +44,9 @@ class Quads(NamedTuple):
     cost: float = 0.0  # The machine instructions that unpacking one weight takes.
     # Each lane of a quad unpacks 32 neighbouring weights, and the activations are ordered so.
     by_lane: bool = False
+    # For `hopper_vector`, if the format has no `Pairs`. Lane l of a quad has loaded runs l and
+    # 4 + l of a span, which are 16 bytes each: (those eight words, l) -> the runs' e4m3 weights.
+    unpack_runs: Any = None
 
 
 class Fp8Activations(NamedTuple):

@@ -90,7 +90,9 @@ FP7 = Format(
     (torch.int32, torch.uint8),
     device.load,
     device.step,
-    fp8=Fp8Activations(device.fp8_step, 6.0, quads=Quads(device.unpack, 0.7)),
+    fp8=Fp8Activations(
+        device.fp8_step, 6.0, quads=Quads(device.unpack, 0.7, unpack_runs=device.unpack_runs)
+    ),
     widening_cost=2.7,
     block=FP8.block,
     scaling=FP8.scaling,

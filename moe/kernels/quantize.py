@@ -18,6 +18,7 @@ from moe.tiles.gpu import Gpu
 _ELEMENTS = 2048  # A program quantises this many activations.
 # In a chain, a scale is at least this share of the largest in its row, so no total can overflow.
 LEAST_RATIO = tl.constexpr(2.0**-30)
+_LEAST_SHARING = tl.constexpr(2.0**-9)  # e4m3 has another 5 binades of normal numbers under it.
 _LEAST_STATIC, _LARGEST_STATIC = tl.constexpr(LEAST_INPUT_SCALE), tl.constexpr(LARGEST_INPUT_SCALE)
 
 
@@ -55,12 +56,19 @@ def _to_chained_fp8(
     """As `to_fp8`, for tokens of ACROSS groups that take PLACES rows of `values` each.
 
     In place of the scales it gives each one over its token's next, and the last one as it is.
+    e4m3 is a floating-point type, so a group keeps its precision under a scale that is somewhat too
+    large. Only those far under their token's largest therefore take a scale of their own, and
+    all ratios of a token that has such a group are negated.
     """
     sizes = tl.max(tl.abs(values), 1).reshape(values.shape[0] // PLACES, PLACES)
-    least = tl.maximum(tl.max(sizes, 1, keep_dims=True) * LEAST_RATIO, 1e-30)
-    scales = tl.maximum(sizes, least) * (1.0 / _largest(DTYPE))
+    peak = tl.maximum(tl.max(sizes, 1, keep_dims=True), 1e-30)
+    own = tl.maximum(sizes, tl.maximum(peak * LEAST_RATIO, 1e-30))
+    shares = (sizes >= peak * _LEAST_SHARING) | (sizes == 0.0)
+    scales = tl.where(shares, peak, own) * (1.0 / _largest(DTYPE))
     after = tl.arange(0, PLACES)[None, :].broadcast_to(scales.shape) + 1
-    ratios = scales / tl.where(after < ACROSS, tl.gather(scales, after % PLACES, 1), 1.0)
+    following = tl.where(after < ACROSS, tl.gather(scales, after % PLACES, 1), 1.0)
+    signs = tl.min(tl.where(shares, 1.0, -1.0), 1, keep_dims=True)
+    ratios = tl.where(scales == following, 1.0, scales / following) * signs
     codes = values * (1.0 / scales).reshape(values.shape[0], 1)
     return codes.to(DTYPE), ratios.reshape(values.shape[0])
 

@@ -42,10 +42,6 @@ def check(case, up, down, saved=None):
     return outputs[0]
 
 
-def tallest_on_fp8(scheme):
-    return replace(WIDE, block_m=64 if scheme == "fp8" else 128, block_k=128)
-
-
 def rows_of_every_height(case):
     """Experts with 143, 90 and 40 rows, and some pairs that go elsewhere."""
     ids = torch.tensor([0] * 143 + [1] * 90 + [2] * 40 + [3] * 7)[torch.randperm(280)]
@@ -59,13 +55,11 @@ def test_each_format_matches(device, scheme):
 
 
 @pytest.mark.parametrize("scheme", ["fp8", *UNPACKED_TO_FP8])
-@pytest.mark.parametrize("wide_up", [False, True])
-def test_on_fp8_each_format_equals_the_portable_kernel(device, scheme, wide_up):
+def test_on_fp8_each_format_equals_the_portable_kernel(device, scheme):
     """Both quantise the same activations, so they agree far better than with the reference."""
     sizes = (704, 160) if "4" in scheme else (640, 192)
     case = rows_of_every_height(scheme_case(device, scheme, 140, *sizes, bias=True))
-    tiles = replace(NARROW, block_k=256), tallest_on_fp8(scheme)
-    out = check(case, *(reversed(tiles) if wide_up else tiles))
+    out = check(case, replace(NARROW, block_k=256), replace(WIDE, block_m=64, block_k=128))
     portable = dict.fromkeys(("up", "down"), Tile(16, 64, 128, swap=True))
     assert relative_error(out, case.run_tiles(portable)) < 0.004
 
@@ -83,7 +77,7 @@ def test_int4_a8_takes_zero_points_by_group_and_fp16(device):
 def test_a_shard_that_cuts_fp8_blocks_matches(device, scheme):
     case = scheme_case(device, scheme, 100, 256, 384)
     case = replace(case, gate_up=case.gate_up.shard(1, 1, 2, 2), down=case.down.shard(2, 1, 2))
-    check(case, tallest_on_fp8(scheme), replace(NARROW, block_m=8))
+    check(case, replace(WIDE, block_m=64, block_k=128), replace(NARROW, block_m=8))
 
 
 @pytest.mark.parametrize(

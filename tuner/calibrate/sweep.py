@@ -48,6 +48,7 @@ def calibration_cases() -> list[SweepCase]:
     """None is a shape of the reference grid, which is left to check the model's accuracy."""
     even, odd = (1, 4, 16, 64, 256, 1024, 4096, 16384), (1, 2, 8, 32, 128, 512, 2048, 8192)
     qwen3_30b, deepseek = (2048, 768, 128, 8), (7168, 2048, 256, 8)
+    on_fp8 = "fp7", "int4_a8", "mxfp4_a8"
     return [
         SweepCase(shape_of(qwen3_30b), even),
         SweepCase(shape_of(qwen3_30b, tp=4), odd),
@@ -59,8 +60,9 @@ def calibration_cases() -> list[SweepCase]:
         SweepCase(shape_of((2048, 512, 512, 8), tp=4), odd),
         *(
             SweepCase(shape_of((4096, 768, 96, 8), format, tp=2), (1, 8, 48, 192, 768, 3072, 12288))
-            for format in ("fp8_channel", "int8", "int4", "mxfp4", "nvfp4", "bf12")
+            for format in ("fp8_channel", "int8", "int4", "mxfp4", "nvfp4", "bf12", *on_fp8)
         ),
+        *(SweepCase(shape_of((2048, 1024, 64, 8), format), odd) for format in on_fp8),
         SweepCase(shape_of(qwen3_30b, "bf12", tp=4), even),
         SweepCase(shape_of((4096, 1536, 128, 8), "bf12", ep=4), odd),
         SweepCase(shape_of((3072, 1536, 256, 8), "mxfp4"), odd),

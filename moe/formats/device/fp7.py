@@ -43,6 +43,35 @@ def unpack(words: tl.tuple, scales: tl.tensor, zeros: tl.tensor) -> tuple[tl.tup
 
 
 @triton.jit
+def _from_neighbour(word: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    ASM: tl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+    return tl.inline_asm_elementwise(ASM, "=r,r,r", [word, DISTANCE], tl.int32, False, 1)
+
+
+@triton.jit
+def _move_spare_bits(word: tl.tensor, bit: tl.tensor) -> tl.tensor:
+    """Each byte's spare bit as its `bit`, and zeros elsewhere."""
+    ASM: tl.constexpr = "shf.r.wrap.b32 $0, $1, $1, $2;"
+    turned = tl.inline_asm_elementwise(ASM, "=r,r,r", [word, SPARE_BIT - bit], tl.int32, True, 1)
+    return turned & 0x01010101 << bit
+
+
+@triton.jit
+def unpack_runs(words: tl.tuple, lane: tl.tensor) -> tl.tuple:
+    """`Quads.unpack_runs`. The last lane's second run is not stored, and comes in as zeros."""
+    second_bit = 4 + lane + (lane == 2).to(tl.int32)
+    firsts, seconds = (), ()
+    for index in tl.static_range(4):
+        first, second = words[index], words[4 + index]
+        carried = _move_spare_bits(first, lane) | _move_spare_bits(second, second_bit)
+        carried |= _from_neighbour(carried, 1)
+        carried |= _from_neighbour(carried, 2)
+        firsts += (first & signed(0xBFBFBFBF),)  # type: ignore[assignment]
+        seconds += (tl.where(lane == 3, carried, second) & signed(0xBFBFBFBF),)  # type: ignore[assignment]
+    return firsts + seconds
+
+
+@triton.jit
 def _load_codes(
     w: Matrix,
     expert: tl.tensor,

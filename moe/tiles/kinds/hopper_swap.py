@@ -49,6 +49,11 @@ def table_words(tile: Tile, group: int, groups: int, item_bytes: int) -> tuple[i
     return capacity, taken, copies, math.gcd(4, copies, groups // taken) if taken == capacity else 1
 
 
+def slab_shares_scale(block_rows: int, columns: int) -> bool:
+    """Whether each 64 weight rows lie under one scale, which a stage then holds only once."""
+    return block_rows >= _CONSUMER_ROWS // 2 and columns % (_CONSUMER_ROWS // 2) == 0
+
+
 def budget(name: str, tile: Tile, shape: Shape, gpu: Gpu) -> Budget:
     consumers, needed = (
         tile.block_n // _CONSUMER_ROWS,
@@ -125,10 +130,18 @@ class HopperSwap(KernelKind):
 
     def shared_memory(self, name: str, tile: Tile, shape: Shape, gpu: Gpu) -> int:
         """With one staging buffer, and the widest scales that the format takes."""
-        format, group = FORMATS[shape.format], shape.scale_block(name)[1]
+        format, gemm, (rows, group) = (
+            FORMATS[shape.format],
+            shape.gemm(name),
+            shape.scale_block(name),
+        )
         scaling, words = format.scaling, 0
-        if scaling is not None and group:
-            groups = -(-shape.gemm(name).depth // group)
+        if (
+            scaling is not None
+            and group
+            and not slab_shares_scale(rows, gemm.columns // gemm.parts)
+        ):
+            groups = -(-gemm.depth // group)
             widest = max(dtype.itemsize for dtype in scaling.dtypes)
             words = table_words(tile, group, groups, widest)[2]
         if scaling is not None and "zeros" in scaling.optional:
@@ -164,5 +177,7 @@ class HopperSwap(KernelKind):
 
     def cost_class(self, tile: Tile, shape: Shape) -> str:
         """Memory and latency bound the low tiles, and the matrix units the tall ones."""
+        if chains_scales(tile, FORMATS[shape.format]):
+            return f"{self.name}_chained"
         name = self.name + "_fp8" * multiplies_fp8(tile, shape)
         return name if tile.block_m > 32 else f"{name}_low"

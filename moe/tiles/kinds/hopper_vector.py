@@ -53,5 +53,5 @@ class HopperVector(Vector):
     def _words(self, tile: Tile, shape: Shape) -> int:
         """The weights, scales and activations that one thread has in flight."""
         format = FORMATS[shape.format]
-        each_row = format.chunk * format.bits // 32 + (format.bits < 12)
+        each_row = -(-format.chunk * format.bits // 128) * 4 + (format.bits < 12)
         return tile.num_stages * (tile.block_n * each_row + format.chunk // 2)

@@ -15,8 +15,8 @@ from moe.kernels.hopper import pipeline
 from moe.kernels.hopper.compat import barrier
 from moe.kernels.hopper.matmul import Outputs
 from moe.kernels.hopper.pipeline import Ring, mma_layout
-from moe.kernels.hopper.swapped.chained import add_chained_stage, first_units
-from moe.kernels.hopper.swapped.epilogue import row_factors, scaled, write
+from moe.kernels.hopper.swapped.chained import multiply_chained
+from moe.kernels.hopper.swapped.epilogue import factors_and_bias, scaled, write
 from moe.kernels.hopper.swapped.fp8 import add_fp8_stage
 from moe.kernels.hopper.swapped.fragments import load_piece, widen_piece
 from moe.kernels.hopper.swapped.stages import (
@@ -83,8 +83,7 @@ def _multiply_stage(
     step: gl.tensor,
     k: gl.tensor,
     sums: gl.tuple,
-    units: gl.tuple,
-    ACTIVATE: gl.constexpr,
+    GATHERED: gl.constexpr,
     LEFT: gl.constexpr,
     DEPTH: gl.constexpr,
     TILE: gl.constexpr,
@@ -92,22 +91,20 @@ def _multiply_stage(
     """Add the first DEPTH of step `k` of the tile that began at `step`."""
     RIGHT: gl.constexpr = _right_line(LEFT, w.parts, TILE.block_n)
     stage, group = pipeline.await_full(ring, step + k), k * TILE.block_k // storage.group
-    if ACTIVATE is not None:  # Threads, and not TMA, wrote the gathered rows.
+    if GATHERED:  # Threads, and not TMA, wrote the gathered rows.
         fence_async_shared()
-    if storage.chained:
-        sums, units = add_chained_stage(
-            w, storage, ring, extras, stage, group, sums, units, LEFT, RIGHT, DEPTH, TILE
+    if ring.a.dtype.primitive_bitwidth == 8:
+        left, right = add_fp8_stage(
+            w, storage, ring, extras, stage, group, sums, LEFT, RIGHT, DEPTH, TILE
         )
-    elif ring.a.dtype.primitive_bitwidth == 8:
-        sums = add_fp8_stage(w, storage, ring, extras, stage, group, sums, LEFT, RIGHT, DEPTH, TILE)
     else:
-        sums = _add_stage(
+        left, right = _add_stage(
             w, storage, ring, extras, stage, group, step, k, sums, LEFT, RIGHT, DEPTH, TILE
         )
     if not _carries(storage.bits, TILE.block_m):
         barrier()  # One thread releases for all.
         pipeline.release(ring, step + k, True)
-    return sums, units
+    return left, right
 
 
 @gluon.jit
@@ -157,6 +154,47 @@ def _add_stage(
 
 
 @gluon.jit
+def _multiply(
+    w: Matrix,
+    storage: Storage,
+    ring: Ring,
+    extras: Extras,
+    step: gl.tensor,
+    zeros: gl.tuple,
+    GATHERED: gl.constexpr,
+    LEFT: gl.constexpr,
+    TILE: gl.constexpr,
+) -> tuple[gl.tuple, gl.tuple]:
+    """Both slabs' sums over the tile that begins at `step`."""
+    steps = (w.depth + TILE.block_k - 1) // TILE.block_k
+    sums = zeros, zeros
+    for k in range(steps - (storage.last_depth > 0)):
+        sums = _multiply_stage(
+            w, storage, ring, extras, step, k, sums, GATHERED, LEFT, TILE.block_k, TILE
+        )
+    if storage.last_depth > 0:
+        sums = _multiply_stage(
+            w,
+            storage,
+            ring,
+            extras,
+            step,
+            steps - 1,
+            sums,
+            GATHERED,
+            LEFT,
+            storage.last_depth,
+            TILE,
+        )
+    left, right = sums
+    if _carries(storage.bits, TILE.block_m):
+        left, right = _finish(left, right)
+        barrier()
+        pipeline.release(ring, step + steps - 1, True)
+    return left, right
+
+
+@gluon.jit
 def _compute(
     w: Matrix,
     storage: Storage,
@@ -174,33 +212,24 @@ def _compute(
     """One tile, on its first TOKENS rows: a power of two, or one and a half times one."""
     expert, first, end, column = job
     if TOKENS % 3 == 0:
-        left = (_zeros(TOKENS // 3 * 2), _zeros(TOKENS // 3))
+        zeros = (_zeros(TOKENS // 3 * 2), _zeros(TOKENS // 3))
     else:
-        left = (_zeros(TOKENS),)  # type: ignore[assignment]
-    sums = left, left
-    units = (first_units(), first_units()) if storage.chained else ()
+        zeros = (_zeros(TOKENS),)  # type: ignore[assignment]
     LEFT: gl.constexpr = CONSUMER * 2 * SLAB // w.parts
     RIGHT: gl.constexpr = _right_line(LEFT, w.parts, TILE.block_n)
-    left_rows = row_factors(w, storage, expert, column + LEFT, ring.a.dtype)
-    right_rows = row_factors(w, storage, expert, weight_row(w, column, RIGHT, TILE), ring.a.dtype)
-    steps = (w.depth + TILE.block_k - 1) // TILE.block_k
-    for k in range(steps - (storage.last_depth > 0)):
-        sums, units = _multiply_stage(
-            w, storage, ring, extras, step, k, sums, units, ACTIVATE, LEFT, TILE.block_k, TILE
-        )
-    if storage.last_depth > 0:
-        k = steps - 1
-        sums, units = _multiply_stage(
-            w, storage, ring, extras, step, k, sums, units, ACTIVATE, LEFT, storage.last_depth, TILE
-        )
-    left, right = sums
+    left_rows = factors_and_bias(w, storage, expert, column + LEFT, ring.a.dtype)
+    right_rows = factors_and_bias(
+        w, storage, expert, weight_row(w, column, RIGHT, TILE), ring.a.dtype
+    )
+    GATHERED: gl.constexpr = ACTIVATE is not None
     if storage.chained:
-        left_rows = left_rows[0] * units[0][0], left_rows[1]
-        right_rows = right_rows[0] * units[1][0], right_rows[1]
-    if _carries(storage.bits, TILE.block_m):
-        left, right = _finish(left, right)
-        barrier()
-        pipeline.release(ring, step + steps - 1, True)
+        slabs = multiply_chained(
+            w, storage, ring, extras, step, zeros, GATHERED, (LEFT, RIGHT), TILE
+        )
+        left, left_rows = slabs[0][0], (left_rows[0] * slabs[0][1], left_rows[1])
+        right, right_rows = slabs[1][0], (right_rows[0] * slabs[1][1], right_rows[1])
+    else:
+        left, right = _multiply(w, storage, ring, extras, step, zeros, GATHERED, LEFT, TILE)
     left = [scaled(acc, left_rows) for acc in left]  # type: ignore[assignment]
     right = [scaled(acc, right_rows) for acc in right]  # type: ignore[assignment]
     write(out, left, right, w, first, end, column + LEFT, staging, ACTIVATE)

@@ -2,35 +2,25 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    tma,
-)
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from moe.formats.device.operands import Matrix, load_global_scales, load_scales
+from moe.formats.device.operands import Matrix
 from moe.kernels.grouped import add_bias
 from moe.kernels.hopper.descriptors import free_buffer, send_rows
+from moe.kernels.hopper.factors import row_factors
 from moe.kernels.hopper.matmul import Outputs
 from moe.kernels.hopper.pipeline import mma_layout
-from moe.kernels.hopper.swapped.stages import (
-    SLAB,
-    Storage,
-)
+from moe.kernels.hopper.swapped.stages import SLAB, Storage
 
 
 @gluon.jit
-def row_factors(
+def factors_and_bias(
     w: Matrix, storage: Storage, expert: gl.tensor, row: gl.tensor, DTYPE: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """What a slab's sums are multiplied by, and what is then added."""
     rows = row + gl.arange(0, SLAB, gl.SliceLayout(1, mma_layout(8, 16)))
     present = rows < w.parts * w.columns
-    factors = gl.full_like(rows, storage.gain if gl.bfloat16 == DTYPE else 1.0, dtype=gl.float32)
-    if w.fnuz:  # Its exponent's bias is one more than that of e4m3fn.
-        factors *= 0.5
-    if w.scales is not None and w.block_depth == 0:
-        factors *= load_scales(w, expert, rows, 0, present)
-    if w.global_scales is not None:
-        factors *= load_global_scales(w, expert, rows, present)
+    factors = row_factors(w, expert, rows, present, storage.gain, DTYPE)
     return factors, add_bias(gl.full_like(factors, -0.0), w, expert, rows, present)
 
 

@@ -1,4 +1,4 @@
-"""A consumer's step on fp8 activations (W8A8, fp7 and W4A8).
+"""A consumer's step on fp8 activations (W8A8, fp7 and W4A8), in tiles of up to 64 rows.
 
 The weights are unpacked to e4m3 in registers. Each piece, which is one group of activations along
 K, is multiplied into partial sums, and those are scaled and added to the totals in fp32.
@@ -49,7 +49,7 @@ def _as_e4m3(packed: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def load_quads(
+def load_stored(
     w: Matrix,
     storage: Storage,
     ring: Ring,
@@ -60,22 +60,37 @@ def load_quads(
     AT: gl.constexpr,
     TILE: gl.constexpr,
 ) -> gl.tuple:
-    """A slab's piece from K = AT of the step on: the e4m3 operand, and a factor for each row."""
+    """A slab's piece from K = AT of the step on: its words, its scales, and any zero points.
+
+    A load from shared memory queues behind the products that were started before it, so callers
+    load a piece before they start the one ahead of it.
+    """
     slab = slab_of(ring.b, stage, LINE, TILE)
     FIRST: gl.constexpr = AT // storage.group
     GROUPS: gl.constexpr = (storage.piece + storage.group - 1) // storage.group
     if storage.scales is None:
-        factors = gl.full([SLAB], 1.0, gl.float32, gl.SliceLayout(1, words_layout(4, True)))
+        scales = gl.full([SLAB], 1.0, gl.float32, gl.SliceLayout(1, words_layout(4, True)))
     else:
-        factors = table_numbers(storage.scales, extras.scales, stage, w, group, FIRST, GROUPS, LINE)
+        scales = table_numbers(storage.scales, extras.scales, stage, w, group, FIRST, GROUPS, LINE)
     if storage.widen is None:
-        weights = slab.slice(AT, storage.piece, 1)
+        stored: gl.tuple = (slab.slice(AT, storage.piece, 1), scales)
+    else:
+        stored = (_span_words(slab, storage, AT), scales)
+    if storage.zeros is not None:
+        stored += (table_numbers(storage.zeros, extras.zeros, stage, w, group, FIRST, 1, LINE),)
+    return stored
+
+
+@gluon.jit
+def unpack(stored: gl.tuple, storage: Storage, AT: gl.constexpr) -> gl.tuple:
+    """The e4m3 operand for what `load_stored` gave, and a factor for each row."""
+    if storage.widen is None:
+        weights, factors = stored
     else:
         if storage.zeros is None:
-            zeros: gl.constexpr = None
+            eight, factors = storage.widen(stored[0], stored[1], None)
         else:
-            zeros = table_numbers(storage.zeros, extras.zeros, stage, w, group, FIRST, 1, LINE)
-        eight, factors = storage.widen(_span_words(slab, storage, AT), factors, zeros)
+            eight, factors = storage.widen(stored[0], stored[1], stored[2])
         packed = quads.stack(eight)
         if storage.piece < SPAN:
             packed = packed.reshape([SLAB, 2, 4, 4]).permute(0, 2, 3, 1).split()[AT % SPAN // 64]
@@ -158,15 +173,21 @@ def add_fp8_stage(
     """Add the first DEPTH of a stage. Each piece is unpacked while the last one is multiplied."""
     PIECE: gl.constexpr = storage.piece
     left, right = sums
-    of_left = load_quads(w, storage, ring, extras, stage, group, LEFT, 0, TILE)
+    for_left = load_stored(w, storage, ring, extras, stage, group, LEFT, 0, TILE)
+    for_right = load_stored(w, storage, ring, extras, stage, group, RIGHT, 0, TILE)
+    of_left = unpack(for_left, storage, 0)
     for at in gl.static_range(0, DEPTH, PIECE):
         tokens = ring.a.index(stage).reshape([TILE.block_m, TILE.block_k]).slice(at, PIECE, 1)
         token_scales = extras.token_scales.index(stage * (TILE.block_k // PIECE) + at // PIECE)
+        if at + PIECE < DEPTH:
+            for_left = load_stored(w, storage, ring, extras, stage, group, LEFT, at + PIECE, TILE)
         left, running = _begin(of_left, tokens, token_scales, left)
-        of_right = load_quads(w, storage, ring, extras, stage, group, RIGHT, at, TILE)
+        of_right = unpack(for_right, storage, at)
+        if at + PIECE < DEPTH:
+            for_right = load_stored(w, storage, ring, extras, stage, group, RIGHT, at + PIECE, TILE)
         left = _end(of_left, token_scales, left, running)
         right, running = _begin(of_right, tokens, token_scales, right)
         if at + PIECE < DEPTH:
-            of_left = load_quads(w, storage, ring, extras, stage, group, LEFT, at + PIECE, TILE)
+            of_left = unpack(for_left, storage, at + PIECE)
         right = _end(of_right, token_scales, right, running)
     return left, right

@@ -96,12 +96,13 @@ def _storage(a: Rows, w: Matrix, format: Format, tile: Tile, gathers: bool, earl
         unpack, by_lane, piece = format.fp8.quads.unpack, format.fp8.quads.by_lane, a.group.value
     # A piece of zeros costs little unless the weights are quantised.
     last_depth = cdiv(int(w.depth), piece) * piece % tile.block_k * (format.bits < 16)
+    slab_shares = hopper_swap.slab_shares_scale(w.block_rows.value, int(w.columns))
 
     def table(tensor: Tensor | None) -> Table | None:
         if tensor is None:
             return None
         words = hopper_swap.table_words(tile, group, tensor.shape[2], tensor.element_size())
-        fixed = _TYPES[tensor.dtype], *words
+        fixed = _TYPES[tensor.dtype], SLAB.value if slab_shares else 1, *words
         return Table(tensor.view(-1).view(torch.int32), *map(tl.constexpr, fixed))
 
     scales = table(w.scales if w.block_depth.value else None)

@@ -2,20 +2,13 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    tma,
-)
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from moe.formats.device.operands import Matrix, Rows
 from moe.kernels.hopper import pipeline
 from moe.kernels.hopper.matmul import Outputs
 from moe.kernels.hopper.swapped.consumer import consume
-from moe.kernels.hopper.swapped.stages import (
-    Extras,
-    Storage,
-    Table,
-    produce,
-)
+from moe.kernels.hopper.swapped.stages import Extras, Storage, Table, produce
 from moe.kernels.overlap import await_inputs
 from moe.kernels.prefetch import prefetch_sorted
 from moe.kernels.schedule import Schedule
@@ -37,7 +30,7 @@ def _allocate_table(table: Table, TILE: gl.constexpr) -> gl.shared_memory_descri
     if table is None:
         lines = pipeline.allocate_lines(gl.int32, 1, 1)
     else:
-        SHAPE: gl.constexpr = [TILE.num_stages, TILE.block_n, table.copies]
+        SHAPE: gl.constexpr = [TILE.num_stages, TILE.block_n // table.rows, table.copies]
         lines = gl.allocate_shared_memory(gl.int32, SHAPE, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
     return lines
 

@@ -75,7 +75,8 @@ def _words(
     places = FIRST + gl.arange(0, GROUPS, gl.SliceLayout(0, LAYOUT))[None, :]
     words = gl.zeros([SLAB, GROUPS], gl.int32, LAYOUT)
     for copy in gl.static_range(FIRST // table.taken, (FIRST + GROUPS - 1) // table.taken + 1):
-        word = buffers.index(stage).slice(LINE, SLAB).slice(copy, 1, 1).load(LAYOUT)
+        lines = buffers.index(stage).slice(LINE // table.rows, SLAB // table.rows)
+        word = lines.slice(copy, 1, 1).load(LAYOUT)
         if table.taken < table.capacity:  # Every slab starts on a word.
             rows = gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None] & 3
             start = rows * w.groups + group + copy * table.taken

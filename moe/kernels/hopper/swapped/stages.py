@@ -27,6 +27,7 @@ class Table(NamedTuple):
     words: Any
     # Constants.
     stored: Any  # The type of the scales or zero points.
+    rows: Any  # The weight rows that share a line of the stage: SLAB, or 1.
     capacity: Any  # How many of them fill a word.
     taken: Any  # How many of them each copied word is sure to bring.
     copies: Any  # The words that are copied for each row and step.
@@ -85,7 +86,7 @@ def _copy_table(
     TILE: gl.constexpr,
 ) -> None:
     LAYOUT: gl.constexpr = _table_layout(table.copies, table.together)
-    lines = gl.arange(0, TILE.block_n, gl.SliceLayout(1, LAYOUT))[:, None]
+    lines = gl.arange(0, buffer.shape[0], gl.SliceLayout(1, LAYOUT))[:, None] * table.rows
     places = gl.arange(0, table.copies, gl.SliceLayout(0, LAYOUT))[None, :] * table.taken
     rows = weight_row(w, column, lines, TILE)
     count = w.parts * w.columns

@@ -158,11 +158,10 @@ def project_down(
 
 def _chunks(w: Matrix, context: PassContext) -> Chunks:
     format, group = FORMATS[context.shape.format], w.block_depth.value
-    unpack, pairs, reach = None, format.pairs, format.chunk
+    unpack, pairs, groups = None, format.pairs, cdiv(format.chunk, group) if group else 0
     if pairs is None and format.fp8 is not None and format.fp8.quads is not None:
-        unpack, pairs, reach = format.fp8.quads.unpack, fp8.PAIRS, SPAN
+        unpack, pairs, groups = format.fp8.quads.unpack_runs, fp8.PAIRS, 1 + (group < SPAN)
     widen, gain, by_lane = pairs or Pairs(None, 1.0)
-    groups = cdiv(reach, group) if group else 0
     return Chunks(
         bits=tl.constexpr(format.bits),
         length=tl.constexpr(format.chunk),

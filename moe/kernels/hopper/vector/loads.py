@@ -1,7 +1,7 @@
 """A thread's loads of one step: its chunk of each weight row, and the activations that it meets.
 
 A chunk is a run of neighbouring weights, except in fp7. There a quad shares 128 weights, and each
-thread takes four of every 16, as `moe.formats.device.quads` describes.
+thread takes two runs of 16 that lie 64 apart.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class Chunks(NamedTuple):
 
     bits: Any
     length: Any  # The weights of a row that one thread takes in a step.
-    unpack: Any  # This is fp7's `Quads.unpack`, and None for other formats.
+    unpack: Any  # This is fp7's `Quads.unpack_runs`, and None for other formats.
     widen: Any  # This and the next two fields are the format's `Pairs`; it is None if plain.
     gain: Any
     by_lane: Any
@@ -59,11 +59,17 @@ def load_values(vectors, w: Matrix, chunks: Chunks, k: gl.tensor, here: gl.tenso
         for part in gl.static_range(0, chunks.length, 8):
             words += _load_words((vectors + k).to(gl.int64) + 2 * part, here & (k < w.depth), 4, "")
     else:
-        span = k // 128 * 128
-        first = (vectors + (span + k % 128 // 8)).to(gl.int64)
-        for part in gl.static_range(0, 128, 16):
-            words += _load_words(first + 2 * part, _before_end(here, span, part, w), 2, "")
+        k = _first_run(k)
+        for run in gl.static_range(0, 128, 64):
+            first, mask = (vectors + k).to(gl.int64) + 2 * run, _before_end(here, k, run, w)
+            words += _load_words(first, mask, 4, "") + _load_words(first + 16, mask, 4, "")
     return words
+
+
+@gluon.jit
+def _first_run(k: gl.tensor) -> gl.tensor:
+    """In fp7, the K at which the first run starts of the thread that would otherwise take `k`."""
+    return k // 128 * 128 + k % 128 // 2
 
 
 @gluon.jit
@@ -88,10 +94,10 @@ def load_chunks(
         for part in gl.static_range(0, BYTES, 16):
             words += _load_words(starts + part, here & (k < w.depth), 4, HINTS)
     else:
-        starts += (k // 128 * 112 + k % 128 // 8).to(gl.uint32)
-        k = k // 128 * 128
-        for part in gl.static_range(0, 112, 16):
-            words += _load_words(starts + part, _before_end(here, k, part, w), 1, ".nc")
+        k = _first_run(k)
+        starts += (k // 128 * 112 + k % 128).to(gl.uint32)
+        words += _load_words(starts, _before_end(here, k, 0, w), 4, ".nc")
+        words += _load_words(starts + 64, _before_end(here & (k % 128 < 48), k, 64, w), 4, ".nc")
     scales: gl.tuple = ()
     zeros: gl.tuple = ()
     if chunks.scales_sums:  # A thread past the row's end may hold its quad's sum.
@@ -102,10 +108,11 @@ def load_chunks(
         places = rows.to(gl.uint32) // w.block_rows * w.groups
         if chunks.groups > 0:
             places += k.to(gl.uint32) // w.block_depth
+        APART: gl.constexpr = 1 if chunks.unpack is None else 64 // w.block_depth
         for group in gl.static_range(max(chunks.groups, 1)):
-            mask = _before_end(here, k, group * w.block_depth, w)
+            mask = _before_end(here, k, group * APART * w.block_depth, w)
             if chunks.groups > 0:
-                scales += (gl.load(w.scales + first + places + group, mask, 0),)
+                scales += (gl.load(w.scales + first + places + group * APART, mask, 0),)
             if w.zeros is not None:
                 zeros += (gl.load(w.zeros + first + places + group, mask, 0),)
     return words, scales, zeros

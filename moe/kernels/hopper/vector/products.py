@@ -9,7 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from moe.formats.device import pairs as paired
-from moe.formats.device.operands import Matrix, load_global_scales, load_scales, scale_value
+from moe.formats.device.operands import Matrix, scale_value
+from moe.kernels.hopper.factors import row_factors
 from moe.kernels.hopper.vector.loads import Chunks, load_chunks, load_values
 from moe.kernels.ordering import keep_loads_ahead
 from moe.kernels.overlap import await_inputs
@@ -83,8 +84,9 @@ def _multiply(
 ) -> tuple[gl.tensor, gl.tensor]:
     """The sum over each quad's chunks of the left and of the right rows, times `values`."""
     if chunks.unpack is not None:
-        left = (chunks.unpack(left[0], 0, None)[0], left[1], left[2])
-        right = (chunks.unpack(right[0], 0, None)[0], right[1], right[2])
+        lane = thread_numbers() % 4
+        left = (chunks.unpack(left[0], lane), left[1], left[2])
+        right = (chunks.unpack(right[0], lane), right[1], right[2])
     zero = gl.zeros_like(left[0][0], dtype=gl.float32)
     sums = (zero, zero, zero, zero)
     TYPES: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
@@ -109,25 +111,6 @@ def _multiply(
 
 
 @gluon.jit
-def _row_factors(
-    w: Matrix,
-    chunks: Chunks,
-    experts: gl.tensor,
-    rows: gl.tensor,
-    mask: gl.tensor,
-    DTYPE: gl.constexpr,
-) -> gl.tensor:
-    factors = gl.full_like(rows, chunks.gain if gl.bfloat16 == DTYPE else 1.0, dtype=gl.float32)
-    if w.fnuz:  # Its exponent's bias is one more than that of e4m3fn.
-        factors *= 0.5
-    if w.scales is not None and w.block_depth == 0:
-        factors *= load_scales(w, experts, rows, 0, mask)
-    if w.global_scales is not None:
-        factors *= load_global_scales(w, experts, rows, mask)
-    return factors
-
-
-@gluon.jit
 def partial_sums(
     vectors,
     w: Matrix,
@@ -145,8 +128,8 @@ def partial_sums(
     """
     DTYPE: gl.constexpr = vectors.dtype.element_ty
     firsts = thread_numbers() % (TILE.block_k // chunks.length) * chunks.length
-    left_factors = _row_factors(w, chunks, experts, rows[0], here & present[0], DTYPE)
-    right_factors = _row_factors(w, chunks, experts, rows[1], here & present[1], DTYPE)
+    left_factors = row_factors(w, experts, rows[0], here & present[0], chunks.gain, DTYPE)
+    right_factors = row_factors(w, experts, rows[1], here & present[1], chunks.gain, DTYPE)
     left, right = gl.zeros_like(left_factors), gl.zeros_like(right_factors)
     for start in range(0, w.depth, TILE.block_k * TILE.num_stages):
         lefts: gl.tuple = ()
