@@ -77,6 +77,8 @@ def plausible(name: str, shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Tile]:
     """The candidates whose height is anywhere near the rows that an expert gets."""
     rows = tokens * shape.top_k / shape.total_experts
     for tile in candidates(name, shape, gpu):
+        if shape.format.endswith("_a8") and not tile.quantizes_activations:
+            continue  # The 16-bit form's cases time this kernel.
         if not tile.kind.matrix_units:
             near = tokens <= 16
         else:
