@@ -15,6 +15,7 @@ from moe.tiles.tile import Tile
 from moe.tiles.work import Work, count_work
 
 _PULL = 1e-3  # towards the starting values, for the constants that the trials say little about
+_ORDER = 4.0  # An error that changes the order of one GEMM's tiles counts this much more.
 # No kernel beats the datasheet. A fit that let one do so would mislead on a GPU with other rates.
 _LEAST = {"read": 1.0, "matrix": 1.0, "blend": 2.0}
 
@@ -46,11 +47,11 @@ def read_samples(paths: Iterable[Path]) -> list[SampleGroup]:
 
 def fit(groups: Sequence[SampleGroup]) -> dict[str, Constants]:
     """Least squares on log time. A tile counts more the nearer it came to winning."""
-    by_kind: dict[str, list[tuple[Sample, float]]] = {}
-    for group in groups:
+    by_kind: dict[str, list[tuple[Sample, float, int]]] = {}
+    for number, group in enumerate(groups):
         best = min(sample.us for sample in group)
         for sample in group:
-            by_kind.setdefault(sample.kind, []).append((sample, (best / sample.us) ** 3))
+            by_kind.setdefault(sample.kind, []).append((sample, (best / sample.us) ** 3, number))
     return {kind: _fit_kind(by_kind[kind]) for kind in sorted(by_kind)}
 
 
@@ -63,8 +64,10 @@ def regret(groups: Sequence[SampleGroup], constants: Mapping[str, Constants]) ->
     )
 
 
-def _fit_kind(samples: Sequence[tuple[Sample, float]]) -> Constants:
-    table = torch.tensor([(*t.work, t.us, weight) for t, weight in samples], dtype=torch.float64).T
+def _fit_kind(samples: Sequence[tuple[Sample, float, int]]) -> Constants:
+    """Each sample comes with its weight and its group's number."""
+    table = torch.tensor([(*t.work, t.us, w) for t, w, _ in samples], dtype=torch.float64).T
+    groups = torch.tensor([number for _, _, number in samples]).unique(return_inverse=True)[1]
     work, measured, weights = Work(*table[:-2]), table[-2], table[-1] / table[-1].sum()
     start = torch.tensor(Constants(), dtype=torch.float64)
     least = start.new_tensor([_LEAST.get(name, 0.0) for name in Constants._fields])
@@ -74,10 +77,15 @@ def _fit_kind(samples: Sequence[tuple[Sample, float]]) -> Constants:
     def values() -> torch.Tensor:
         return least + (start - least) * change.exp()
 
+    def group_sums(terms: torch.Tensor) -> torch.Tensor:
+        return terms.new_zeros(len(terms)).index_add(0, groups, terms)[groups]
+
     def loss() -> torch.Tensor:
         optimizer.zero_grad()
         error = (time_us(work, Constants(*values())) / measured).log()
-        value = (weights * error.square()).sum() + _PULL * change.square().mean()
+        within = error - group_sums(weights * error) / group_sums(weights)
+        value = (weights * (error.square() + _ORDER * within.square())).sum()
+        value = value + _PULL * change.square().mean()
         value.backward()
         return value
 

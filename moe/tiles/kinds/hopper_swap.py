@@ -179,5 +179,7 @@ class HopperSwap(KernelKind):
         """Memory and latency bound the low tiles, and the matrix units the tall ones."""
         if chains_scales(tile, FORMATS[shape.format]):
             return f"{self.name}_chained"
+        if FORMATS[shape.format].bits == 16:  # The matrix units read these from shared memory.
+            return f"{self.name}_plain"
         name = self.name + "_fp8" * multiplies_fp8(tile, shape)
         return name if tile.block_m > 32 else f"{name}_low"
