@@ -1,6 +1,6 @@
 """Candidates in the cost model's order. The first of them is the untuned choice."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 
 from moe.tiles.candidates import candidates
@@ -8,7 +8,7 @@ from moe.tiles.cost import gemm_us, predict_us
 from moe.tiles.gpu import Gpu
 from moe.tiles.kinds import WARP_SPECIALIZED
 from moe.tiles.limits import refusal
-from moe.tiles.shape import PASSES, Shape
+from moe.tiles.shape import FORWARD, PASSES, Shape
 from moe.tiles.tile import Tile, Tiles
 
 # vLLM's 18 sizes, then two for long prompts.
@@ -28,6 +28,12 @@ def is_proven(tile: Tile, gpu: Gpu) -> bool:
     return tile.kernel != "blackwell"
 
 
+def is_too_tall(name: str, tile: Tile, shape: Shape, tokens: int) -> bool:
+    """Whether nearly all of its rows would be empty. The cost model is not fitted to such tiles."""
+    rows = tokens * shape.top_k / shape.total_experts
+    return name in FORWARD and tile.block_m > 16 * max(rows, 1)
+
+
 @lru_cache(maxsize=1024)
 def families(
     shape: Shape,
@@ -43,6 +49,9 @@ def families(
     the device: it adds those that have never run on a GPU.
     """
 
+    def place(name: str, tile: Tile) -> tuple[bool, float]:
+        return is_too_tall(name, tile, shape, tokens), gemm_us(name, tile, shape, tokens, gpu)
+
     def ranked(name: str, sorts: bool) -> tuple[Tile, ...]:
         usable = [
             tile
@@ -55,7 +64,7 @@ def families(
         if any(tile.kernel == "hopper_vector" for tile in usable):
             # It was faster in every timing, and the speed of `vector` varies with the compiler.
             usable = [tile for tile in usable if tile.kernel != "vector"]
-        return tuple(sorted(usable, key=lambda tile: gemm_us(name, tile, shape, tokens, gpu)))
+        return tuple(sorted(usable, key=partial(place, name)))
 
     found = [{name: ranked(name, sorts) for name in PASSES[pass_name]} for sorts in (True, False)]
     found = [_paired(family, shape, tokens, gpu) for family in found if all(family.values())]

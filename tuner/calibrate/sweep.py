@@ -15,6 +15,7 @@ from triton.errors import TritonError
 from moe.tiles.candidates import candidates
 from moe.tiles.gpu import Gpu
 from moe.tiles.limits import refusal
+from moe.tiles.ranking import is_too_tall
 from moe.tiles.shape import BACKWARD, FORWARD, Shape
 from moe.tiles.tile import Tile
 from tuner.calibrate.stages import Stages
@@ -82,7 +83,8 @@ def plausible(name: str, shape: Shape, tokens: int, gpu: Gpu) -> Iterator[Tile]:
         if not tile.kind.matrix_units:
             near = tokens <= 16
         else:
-            near = min(rows / 3, 64) <= tile.block_m <= max(16, rows * 16) or name not in FORWARD
+            too_low = name in FORWARD and tile.block_m < min(rows / 3, 64)
+            near = not too_low and not is_too_tall(name, tile, shape, tokens)
         if near and not refusal(name, tile, shape, tokens, gpu):
             yield tile
 
