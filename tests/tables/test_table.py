@@ -76,7 +76,7 @@ def test_a_layer_with_a_fused_shared_expert_falls_back_on_the_routed_experts_tab
     assert lookup.tiles_for(fused, 8, GPU) == marked(2)
 
 
-ON_BOTH_GPUS = {
+REFERENCE_FORMATS = {
     **dict.fromkeys(("qwen3_235b tp=4", "qwen3_30b"), ("bf16", "bf12", "fp8")),
     **dict.fromkeys(("glm45 tp=8", "hunyuan3 ep=4", "nemotron_nano"), ("bf16", "bf12")),
     "qwen3_235b ep=4": ("fp8",),
@@ -87,9 +87,8 @@ ON_BOTH_GPUS = {
     "overrides",
     [
         *(
-            f"hw={gpu} model={model} dtype={format}"
-            for gpu in ("h100", "h200")
-            for model, formats in ON_BOTH_GPUS.items()
+            f"model={model} dtype={format}"
+            for model, formats in REFERENCE_FORMATS.items()
             for format in formats
         ),
         *(
