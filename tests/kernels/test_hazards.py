@@ -30,7 +30,7 @@ pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
 SIZES = {"hidden": 1024, "inner": 512, "experts": 16, "top_k": 4}
 COUNTS = FEW, SOME, MANY = 1, 64, 4096
-FORMATS = ("bf16", "fp8", "bf12", "int8", "int4", "mxfp4", "nvfp4", "mxfp8")
+FORMATS = ("bf16", "fp8", "fp7", "bf12", "int8", "int4", "int4_a8", "mxfp4", "nvfp4", "mxfp8")
 STALL_CYCLES = 20_000_000
 
 
@@ -53,7 +53,7 @@ def on_the_fast_kernels():
 
 
 def new_case(format, tokens=MANY, **options):
-    if format in ("fp8", "fp8_tensor", "mxfp8") and not HERE.has_fp8:
+    if format in ("fp8", "fp7", "int4_a8", "fp8_tensor", "mxfp8") and not HERE.has_fp8:
         pytest.skip("needs fp8")
     return make_case(DEVICE, tokens, **SIZES | options, format=format)
 
