@@ -97,6 +97,11 @@ REFERENCE_FORMATS = {
             for format in ("int8", "int4", "mxfp4", "nvfp4")
         ),
         "model=gpt_oss_120b dtype=mxfp4",
+        *(
+            f"hw=h200 model={model} dtype={format}"
+            for model in ("qwen3_235b tp=4", "qwen3_30b")
+            for format in ("bf12", "fp8", "int4")
+        ),
     ],
 )
 def test_the_shipped_tables_are_found_and_every_entry_runs(overrides):

@@ -71,10 +71,10 @@ def test_a_config_alone_gives_the_format_and_the_line(
 def test_the_freed_memory_and_the_table_of_each_back_end(tmp_path):
     sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 128}
     source = checkpoint(tmp_path, **sizes, num_experts_per_tok=8, num_hidden_layers=49)
-    text = "\n".join(report.describe(plan_deployment(check_job(source, "hw=h100"))))
+    text = "\n".join(report.describe(plan_deployment(check_job(source, "hw=h200"))))
     # 48 layers of 128 x 3 x 2048 x 768 weights in 2 bytes. Of the quarter, scales take a little.
     assert "54.00 GiB of experts" in text and "frees 13.4" in text
-    assert "the shipped E=128,N=768,device_name=NVIDIA_H100_80GB_HBM3,dtype=bf12" in text
+    assert "the shipped E=128,N=768,device_name=NVIDIA_H200,dtype=bf12" in text
     text = "\n".join(report.describe(plan_deployment(check_job(source, ABSENT))))
     assert "the cost model picks. To tune: python -m tuner" in text
 
