@@ -55,11 +55,13 @@ def test_each_format_matches(device, scheme):
 
 
 @pytest.mark.parametrize("scheme", ["fp8", *UNPACKED_TO_FP8])
-def test_on_fp8_each_format_equals_the_portable_kernel(device, scheme):
+@pytest.mark.parametrize("wide_up", [False, True])
+def test_on_fp8_each_format_equals_the_portable_kernel(device, scheme, wide_up):
     """Both quantise the same activations, so they agree far better than with the reference."""
     sizes = (704, 160) if "4" in scheme else (640, 192)
     case = rows_of_every_height(scheme_case(device, scheme, 140, *sizes, bias=True))
-    out = check(case, replace(NARROW, block_k=256), replace(WIDE, block_m=64, block_k=128))
+    tiles = replace(NARROW, block_k=256), replace(WIDE, block_m=64, block_k=128)
+    out = check(case, *(reversed(tiles) if wide_up else tiles))
     portable = dict.fromkeys(("up", "down"), Tile(16, 64, 128, swap=True))
     assert relative_error(out, case.run_tiles(portable)) < 0.004
 

@@ -18,6 +18,6 @@ def test_no_main_loop_spills_or_loads_its_weights_byte_by_byte():
     printed = run_python("-m", "tests.kernels.machine_code", *["every"] * ON_GPU)
     kernels = [json.loads(line) for line in printed.splitlines()]
     compiled = {kernel["kernel"].split()[2] for kernel in kernels}
-    assert compiled >= KINDS.keys() - {"direct", "vector", "blackwell"}
+    assert compiled >= KINDS.keys() - {"direct", "blackwell"}
     assert not [kernel for kernel in kernels if kernel["spills"] > MOST_SPILLS]
     assert not [kernel for kernel in kernels if kernel["byte_loads"] > MOST_BYTE_LOADS]
