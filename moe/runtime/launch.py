@@ -28,11 +28,11 @@ def launch(kernel: Any, grid: tuple[int, ...], gpu: Gpu, *args: Any, **options: 
     """Run `kernel`, whose last parameter is `OVERLAP`.
 
     It must call `await_inputs` in every program, before it writes anything or reads what the
-    previous kernel wrote.
+    previous kernel wrote. With `launch_pdl=False` it starts only once that kernel has ended.
     """
     options["enable_fp_fusion"] = True  # Triton 3.10 turns the default off.
     if gpu.has_dependent_launch:
-        options["launch_pdl"] = True
+        options.setdefault("launch_pdl", True)
     (_instead.get() or run_now)(kernel, grid, options, *args, gpu.has_dependent_launch)
 
 

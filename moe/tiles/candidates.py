@@ -176,7 +176,7 @@ def _hopper_swap(name: str, shape: Shape, gpu: Gpu) -> Iterator[Tile]:
         blocks += [(m, 128, k, n) for m in (16, 32) for k, n in ((128, many), (256, many - 1))]
         blocks += [(8, 128, 256, many), (128, 128, 128, 2)]
         if bits == 4:
-            blocks += [(8, 128, 256, 2), (32, 128, 256, 3), (64, 128, 256, 2)]
+            blocks += [(8, 128, 256, 4), (8, 128, 256, 2), (32, 128, 256, 3), (64, 128, 256, 2)]
         else:
             blocks.append((16, 128, 256, 2))
     yield from _deepest(name, shape, gpu, blocks, widen=format.fp8 is not None)

@@ -5,6 +5,7 @@ steps. The constants of each kind of kernel are fitted to timings by `python -m 
 """
 
 import json
+import math
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,11 @@ CALIBRATION = Path(__file__).with_name("calibration.json")
 _SMALL_KERNEL_US = 1.7  # One more launch in a CUDA graph costs this much.
 _SORT_US = 2.5
 _MIXED_US = 3.0  # A `vector` down kernel takes this much longer after a `direct` up kernel.
+# The constants are fitted to each GEMM alone, but `hopper_vector`'s down kernel starts during the
+# up kernel. These corrections are from timings of whole passes.
+_OVERLAPPED = 0.94  # The pass takes this share of its GEMMs' time, unless unpacking sets the pace.
+_HEAD_START_US = 2.0  # A down kernel that fits the GPU in one wave loads its first weights early.
+_ROUND_US = {"up": 0.1, "down": 0.5}  # In a single wave, each round of loads takes this much more.
 
 
 class Constants(NamedTuple):
@@ -69,9 +75,11 @@ def time_us(work: Work, c: Constants) -> Any:
 
 def gemm_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float:
     """One GEMM, with the small kernels that come with it."""
-    us = time_us(
-        count_work(name, tile, shape, tokens, gpu), _constants()[tile.kind.cost_class(tile, shape)]
-    )
+    work = count_work(name, tile, shape, tokens, gpu)
+    us = time_us(work, _constants()[tile.kind.cost_class(tile, shape)])
+    if tile.kernel == "hopper_vector" and work.tiles < work.multiprocessors * work.resident:
+        us += _ROUND_US[name] * math.ceil(work.steps / tile.num_stages)
+        us -= _HEAD_START_US * (name == "down")
     return us + extra_us(name, tile, shape, tokens, gpu)
 
 
@@ -99,6 +107,8 @@ def predict_us(tiles: Tiles, shape: Shape, tokens: int, gpu: Gpu) -> float:
         us += _SORT_US * (1 + tokens * shape.top_k / 2048) ** 0.5
     elif tiles["up"].kind.matrix_units and tiles["down"].kind.combines:
         us += _MIXED_US
+    elif all(tile.kernel == "hopper_vector" for tile in tiles.values()):
+        us *= _OVERLAPPED if FORMATS[shape.format].bits >= 8 else 1
     return us
 
 

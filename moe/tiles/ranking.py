@@ -3,6 +3,7 @@
 from functools import lru_cache, partial
 from itertools import product
 
+from moe.formats.registry import FORMATS
 from moe.tiles.candidates import candidates
 from moe.tiles.cost import gemm_us, predict_us
 from moe.tiles.gpu import Gpu
@@ -17,6 +18,7 @@ BATCH_SIZES = (
 )  # fmt: skip
 # The untuned choice changes only at these counts, so that the kernels to compile are few and known.
 BUCKETS = tuple(sorted((*BATCH_SIZES, 12, 192, 384, 768, 6144, 32768)))
+_FEW_ROWS = 24  # With this many on average, few experts get more than 32.
 
 RankedTiles = dict[
     str, tuple[Tile, ...]
@@ -31,6 +33,10 @@ def is_proven(tile: Tile, gpu: Gpu) -> bool:
 def is_too_tall(name: str, tile: Tile, shape: Shape, tokens: int) -> bool:
     """Whether nearly all of its rows would be empty. The cost model is not fitted to such tiles."""
     rows = tokens * shape.top_k / shape.total_experts
+    # `hopper_swap` copies its empty rows too, which soon outweigh 4-bit weights.
+    narrow = tile.kind.swapped and FORMATS[shape.format].bits == 4
+    if narrow and tile.block_m >= 64 and rows <= _FEW_ROWS:
+        return True
     return name in FORWARD and tile.block_m > 16 * max(rows, 1)
 
 

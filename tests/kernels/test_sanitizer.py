@@ -34,6 +34,9 @@ def on_gpu(case):
         ("bf12", 35, 33),
         ("int4", 320, 160),
         ("nvfp4", 192, 96),
+        ("fp7", 384, 128),
+        ("int4_a8", 384, 128),
+        ("mxfp4_a8", 320, 160),
     ],
 )
 def test_forward(format, hidden, inner):

@@ -132,6 +132,9 @@ def project_up(
         shape.top_k,
         constants(tile),
         num_warps=tile.num_warps,
+        # An SM divides its memory between L1 and shared memory only while it is idle. After an
+        # overlapped start, both kernels would keep the small L1 that the router's GEMM leaves.
+        launch_pdl=False,
     )
 
 
