@@ -7,7 +7,9 @@ import torch
 
 from moe.formats.registry import FORMATS
 from moe.reference import relative_error
+from moe.runtime.launch import diverted
 from moe.tiles.limits import pass_refusal
+from moe.tiles.ranking import default_tiles
 from moe.tiles.tile import Tile
 from tests.support.cases import HERE, TOLERANCES, check_output, make_case
 from tests.support.fences import Fences
@@ -54,3 +56,13 @@ def test_fnuz_weights_match(device):
 @pytest.mark.parametrize(("format", "activation"), [("bf16", "swiglu"), ("fp16", "relu2")])
 def test_plain_weights_match(device, format, activation):
     check(make_case(device, 5, 1000, 72, 7, 5, format=format, activation=activation, bias=True))
+
+
+def test_only_the_down_kernel_starts_during_the_one_before(device):
+    """The up kernel would keep the small L1 that the router's GEMM leaves."""
+    case, overlapped = make_case(device, 1, 256, 128), []
+    tiles = default_tiles(case.shape, 1, HERE, without=frozenset({"direct"}))
+    assert {tile.kernel for tile in tiles.values()} == {"hopper_vector"}
+    with diverted(lambda kernel, grid, options, *args: overlapped.append(options["launch_pdl"])):
+        case.run_tiles(tiles)
+    assert overlapped == [False, True]

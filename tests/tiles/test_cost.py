@@ -50,3 +50,16 @@ def test_the_unsorted_default_is_the_best_pair_and_not_each_gemms_best(format):
     pairs = ({"up": up, "down": down} for up, down in product(*family.values()))
     least = min(predict_us(tiles, shape, 1, H100) for tiles in pairs)
     assert predict_us(best(family), shape, 1, H100) == pytest.approx(least)
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8", "fp7"])
+def test_one_tokens_down_kernel_loads_all_its_weights_during_the_up_kernel(format):
+    down = default_tiles(shape_of((4096, 384, 128, 8), format), 1, H100)["down"]
+    assert down.kernel == "hopper_vector" and down.block_k * down.num_stages == 384
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp4_a8", "int4_a8"])
+def test_4_bit_experts_with_few_rows_get_low_tiles(format):
+    shape = shape_of((4096, 512, 256, 6), format)
+    for tokens in (256, 1024):
+        assert all(tile.block_m <= 32 for tile in default_tiles(shape, tokens, H100).values())
