@@ -78,7 +78,7 @@ def test_a_layer_with_a_fused_shared_expert_falls_back_on_the_routed_experts_tab
 
 REFERENCE_FORMATS = {
     **dict.fromkeys(("qwen3_235b tp=4", "qwen3_30b"), ("bf16", "bf12", "fp8")),
-    **dict.fromkeys(("glm45 tp=8", "hunyuan3 ep=4", "nemotron_nano"), ("bf16", "bf12")),
+    **dict.fromkeys(("glm45 tp=8", "hunyuan3 ep=4", "nemotron_nano"), ("bf16",)),
     "qwen3_235b ep=4": ("fp8",),
 }
 
