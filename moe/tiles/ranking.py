@@ -68,7 +68,7 @@ def families(
             and not refusal(name, tile, shape, tokens, gpu)
         ]
         if any(tile.kernel == "hopper_vector" for tile in usable):
-            # It was faster in every timing, and the speed of `vector` varies with the compiler.
+            # `vector` is rarely faster, and its speed varies with the compiler.
             usable = [tile for tile in usable if tile.kernel != "vector"]
         return tuple(sorted(usable, key=partial(place, name)))
 
