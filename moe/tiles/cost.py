@@ -27,6 +27,12 @@ _MIXED_US = 3.0  # A `vector` down kernel takes this much longer after a `direct
 _OVERLAPPED = 0.94  # The pass takes this share of its GEMMs' time, unless unpacking sets the pace.
 _HEAD_START_US = 2.0  # A down kernel that fits the GPU in one wave loads its first weights early.
 _ROUND_US = {"up": 0.1, "down": 0.5}  # In a single wave, each round of loads takes this much more.
+# The fit is from an H200, where unpacking sets the pace for 4-bit weights. An H100 waits for memory
+# instead. These corrections are from whole passes on an H100.
+_SLOW_MEMORY_GB_PER_S = 30.0  # for each SM
+_OVERLAPPED_4_BITS = 0.90
+_SHORT_READS = 1.05  # An up tile that `_reads_short_pieces` takes this many times as long.
+_LONG_PIECE = 512  # weights
 
 
 class Constants(NamedTuple):
@@ -80,6 +86,8 @@ def gemm_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float
     if tile.kernel == "hopper_vector" and work.tiles < work.multiprocessors * work.resident:
         us += _ROUND_US[name] * math.ceil(work.steps / tile.num_stages)
         us -= _HEAD_START_US * (name == "down")
+    if name == "up" and _memory_paces_4_bits(shape, gpu) and _reads_short_pieces(tile, shape):
+        us *= _SHORT_READS
     return us + extra_us(name, tile, shape, tokens, gpu)
 
 
@@ -108,7 +116,10 @@ def predict_us(tiles: Tiles, shape: Shape, tokens: int, gpu: Gpu) -> float:
     elif tiles["up"].kind.matrix_units and tiles["down"].kind.combines:
         us += _MIXED_US
     elif all(tile.kernel == "hopper_vector" for tile in tiles.values()):
-        us *= _OVERLAPPED if FORMATS[shape.format].bits >= 8 else 1
+        if FORMATS[shape.format].bits >= 8:
+            us *= _OVERLAPPED
+        elif _memory_paces_4_bits(shape, gpu):
+            us *= _OVERLAPPED_4_BITS
     return us
 
 
@@ -119,6 +130,22 @@ def floor_us(
     weights = shape.hidden_size * shape.intermediate_size * (2 + shape.gated)
     moved = touched * weights * FORMATS[shape.format].bits / 8 + 4 * tokens * shape.hidden_size
     return max(moved / tb_per_s, 2 * rows * weights / tflops) / 1e6
+
+
+def _memory_paces_4_bits(shape: Shape, gpu: Gpu) -> bool:
+    slow = gpu.tb_per_s * 1e3 / gpu.multiprocessors < _SLOW_MEMORY_GB_PER_S
+    return slow and FORMATS[shape.format].bits == 4
+
+
+def _reads_short_pieces(tile: Tile, shape: Shape) -> bool:
+    """Whether it spreads its loads over more weight rows than its closest rival does.
+
+    The rival of `hopper_vector` with 8 rows has 4. That of `hopper_swap` with 8 tokens is a deep
+    `grouped` tile, which gains only if its steps divide the rows.
+    """
+    if tile.kernel == "hopper_vector":
+        return tile.block_n == 8
+    return tile.kind.swapped and tile.block_m == 8 and shape.hidden_size % _LONG_PIECE == 0
 
 
 def _quantizes_hidden(tile: Tile, shape: Shape) -> bool:

@@ -1,9 +1,10 @@
 """Ragged shapes through each kind of kernel, in buffers of their exact size, for
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
     python -m pytest tests/kernels/test_sanitizer.py
 
 Inputs and references are made on the CPU, since the sanitizer slows every kernel that it loads.
+API errors are left out because Triton 3.8 tries a shared-memory mode that the driver may refuse.
 """
 
 from dataclasses import fields, replace
