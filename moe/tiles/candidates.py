@@ -211,9 +211,6 @@ def _hopper_vector(name: str, shape: Shape) -> Iterator[Tile]:
         together = min((4, 3, 2, 1), key=partial(mod, -steps))
         for stages in {1, together} if steps <= 8 else {together}:
             yield Tile(slots, rows, step, 1, warps, stages, kernel="hopper_vector")
-        if name == "down" and steps == 3 and FORMATS[shape.format].bits == 12:
-            # A thread has room for three steps of bf12 only if they have two rows.
-            yield Tile(slots, 2, step, 1, warps, steps, kernel="hopper_vector")
 
 
 def _vector(name: str, shape: Shape) -> Iterator[Tile]:

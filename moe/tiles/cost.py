@@ -28,9 +28,8 @@ _OVERLAPPED = 0.94  # The pass takes this share of its GEMMs' time, unless unpac
 _HEAD_START_US = 2.0  # A down kernel that fits the GPU in one wave loads its first weights early.
 _ROUND_US = {"up": 0.1, "down": 0.5}  # In a single wave, each round of loads takes this much more.
 # The fit is from an H200, where unpacking sets the pace for 4-bit weights. An H100 waits for memory
-# instead. These corrections are from whole passes on an H100.
+# instead. This correction is from whole passes on an H100.
 _SLOW_MEMORY_GB_PER_S = 30.0  # for each SM
-_OVERLAPPED_4_BITS = 0.90
 _SHORT_READS = 1.05  # An up tile that `_reads_short_pieces` takes this many times as long.
 _LONG_PIECE = 512  # weights
 
@@ -116,10 +115,7 @@ def predict_us(tiles: Tiles, shape: Shape, tokens: int, gpu: Gpu) -> float:
     elif tiles["up"].kind.matrix_units and tiles["down"].kind.combines:
         us += _MIXED_US
     elif all(tile.kernel == "hopper_vector" for tile in tiles.values()):
-        if FORMATS[shape.format].bits >= 8:
-            us *= _OVERLAPPED
-        elif _memory_paces_4_bits(shape, gpu):
-            us *= _OVERLAPPED_4_BITS
+        us *= _OVERLAPPED if FORMATS[shape.format].bits >= 8 else 1
     return us
 
 

@@ -77,9 +77,10 @@ def test_a_layer_with_a_fused_shared_expert_falls_back_on_the_routed_experts_tab
 
 
 REFERENCE_FORMATS = {
-    **dict.fromkeys(("qwen3_235b tp=4", "qwen3_30b"), ("bf16", "bf12", "fp8")),
-    **dict.fromkeys(("glm45 tp=8", "hunyuan3 ep=4", "nemotron_nano"), ("bf16",)),
-    "qwen3_235b ep=4": ("fp8",),
+    **dict.fromkeys(("qwen3_235b tp=4", "qwen3_30b"), ("bf16", "bf12", "fp8", "fp7")),
+    **dict.fromkeys(("glm45 tp=8", "hunyuan3 ep=4", "nemotron_nano"), ("bf16", "bf12")),
+    "qwen3_235b ep=4": ("fp8", "fp7"),
+    "gpt_oss_120b": ("mxfp4", "mxfp4_a8"),
 }
 
 
@@ -94,9 +95,9 @@ REFERENCE_FORMATS = {
         *(
             f"model={model} dtype={format}"
             for model in ("qwen3_235b tp=4", "qwen3_30b")
-            for format in ("int8", "int4", "mxfp4", "nvfp4")
+            for format in ("int8", "int4", "int4_a8", "mxfp4", "mxfp4_a8", "nvfp4")
         ),
-        "model=gpt_oss_120b dtype=mxfp4",
+        *(f"model=qwen3_235b tp=4 dtype={format}" for format in ("fp8_channel", "fp8_tensor")),
         *(
             f"hw=h200 model={model} dtype={format}"
             for model in ("qwen3_235b tp=4", "qwen3_30b")

@@ -1,5 +1,6 @@
 """The cost model's counts and choices."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -63,3 +64,12 @@ def test_4_bit_experts_with_few_rows_get_low_tiles(format):
     shape = shape_of((4096, 512, 256, 6), format)
     for tokens in (256, 1024):
         assert all(tile.block_m <= 32 for tile in default_tiles(shape, tokens, H100).values())
+
+
+@pytest.mark.parametrize(
+    ("hidden", "tb_per_s", "kernel"),
+    [(2048, 3.35, "grouped"), (2048, 4.8, "hopper_swap"), (2880, 3.35, "hopper_swap")],
+)
+def test_slow_memory_gets_long_reads_of_4_bit_weights_if_they_fit(hidden, tb_per_s, kernel):
+    shape, gpu = shape_of((hidden, 768, 128, 8), "mxfp4"), replace(H100, tb_per_s=tb_per_s)
+    assert default_tiles(shape, 64, gpu)["up"].kernel == kernel
