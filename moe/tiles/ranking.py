@@ -1,7 +1,8 @@
-"""Candidates in the cost model's order. The first of them is the untuned choice."""
+"""Candidates in the cost model's order, and the untuned choice among them."""
 
 from functools import lru_cache, partial
 from itertools import product
+from statistics import geometric_mean
 
 from moe.formats.registry import FORMATS
 from moe.tiles.candidates import candidates
@@ -19,6 +20,8 @@ BATCH_SIZES = (
 # The untuned choice changes only at these counts, so that the kernels to compile are few and known.
 BUCKETS = tuple(sorted((*BATCH_SIZES, 12, 192, 384, 768, 6144, 32768)))
 _FEW_ROWS = 24  # With this many on average, few experts get more than 32.
+# These read an expert again for each of its tokens, so they gain least from uneven routing.
+_REREADING = frozenset({"vector", "hopper_vector"})
 
 RankedTiles = dict[
     str, tuple[Tile, ...]
@@ -106,4 +109,14 @@ def default_tiles(
     """What the layer runs when no table covers the call."""
     if tokens * shape.hidden_size >= 2**31:
         without |= WARP_SPECIALIZED
-    return best(families(shape, bucket(tokens), gpu, pass_name, without)[0])
+    size = bucket(tokens)
+    first = best(families(shape, size, gpu, pass_name, without)[0])
+    if not any(tile.kernel in _REREADING for tile in first.values()):
+        return first
+    rivals = map(best, families(shape, size, gpu, pass_name, without | _REREADING)[:1])
+    return min([first, *rivals], key=lambda tiles: _hedged_us(tiles, shape, size, gpu))
+
+
+def _hedged_us(tiles: Tiles, shape: Shape, tokens: int, gpu: Gpu) -> float:
+    """The geometric mean of the predictions under even and uneven routing."""
+    return geometric_mean(predict_us(tiles, it, tokens, gpu) for it in (shape, shape.crowded()))

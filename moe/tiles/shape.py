@@ -1,7 +1,7 @@
 """The problem that tiles are chosen for."""
 
 from dataclasses import dataclass, replace
-from math import gcd
+from math import ceil, gcd
 from typing import NamedTuple
 
 FORWARD = ("up", "down")
@@ -63,6 +63,16 @@ class Shape:
         return replace(
             self, up_block=(rows, self.up_block[1]), down_block=(self.down_block[0], depth)
         )
+
+    def crowded(self) -> "Shape":
+        """A layer with fewer experts, whose even routing resembles this one's uneven routing.
+
+        It holds for a few tokens, which then share about as many experts as under `routing=skewed`.
+        """
+        popular = self.top_k + (self.total_experts - self.top_k) / 3
+        local = ceil(popular * self.num_experts / self.total_experts)
+        total = round(local * self.total_experts / self.num_experts)
+        return replace(self, num_experts=local, total_experts=total)
 
     def local_rows(self, tokens: int) -> float:
         """How many (token, slot) pairs reach this rank under even routing."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import product
+from statistics import fmean
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from moe.tiles.limits import pass_refusal
 from moe.tiles.ranking import best, default_tiles, families
 from tests.support.tiles import GPUS
 from tuner.calibrate.sweep import shape_of
+from tuner.workload.routing import draw_routing
 
 H100 = GPUS["sm_90"]
 SIZES = 3072, 1024, 64, 4
@@ -73,3 +75,21 @@ def test_4_bit_experts_with_few_rows_get_low_tiles(format):
 def test_slow_memory_gets_long_reads_of_4_bit_weights_if_they_fit(hidden, tb_per_s, kernel):
     shape, gpu = shape_of((hidden, 768, 128, 8), "mxfp4"), replace(H100, tb_per_s=tb_per_s)
     assert default_tiles(shape, 64, gpu)["up"].kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "ep", "tokens"),
+    [(8, 2, 1, 2), (8, 2, 1, 4), (64, 8, 4, 4), (128, 8, 1, 8), (128, 8, 1, 16)],
+)
+def test_a_crowded_layer_touches_as_many_experts_as_skewed_routing(experts, top_k, ep, tokens):
+    shape, generator = shape_of((512, 512, experts, top_k), ep=ep), torch.Generator().manual_seed(0)
+    draws = (draw_routing("skewed", shape, tokens, generator).ids.unique() for _ in range(300))
+    touched = fmean(int((ids < shape.num_experts).sum()) for ids in draws)
+    assert expected_blocks(shape.crowded(), tokens, tokens) == pytest.approx(touched, rel=0.15)
+
+
+@pytest.mark.parametrize(("tokens", "rereads"), [(4, True), (16, False)])
+def test_the_default_stops_rereading_experts_before_even_routing_alone_says_so(tokens, rereads):
+    shape, gpu = shape_of((4096, 384, 128, 8)), replace(H100, tb_per_s=4.8)
+    assert best(families(shape, tokens, gpu)[0])["up"].kernel == "hopper_vector"
+    assert (default_tiles(shape, tokens, gpu)["up"].kernel == "hopper_vector") == rereads
