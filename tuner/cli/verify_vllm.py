@@ -7,6 +7,7 @@ Each argument holds one job's overrides. It needs vLLM and a GPU. A finished job
 
 import logging
 import os
+import sys
 from typing import Any
 
 from tuner.cli.jobs import overrides_of, parser_for
@@ -39,12 +40,17 @@ def check(target: VllmTarget, clock: Clock) -> None:
     print(target.job.title, *speed_ups, f"slower beyond noise: {slower}", flush=True)
 
 
+def show_vllms_log() -> None:
+    """Its log says which file it reads. From 0.36 on, vLLM adds no handler when it is imported."""
+    os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
+    logging.basicConfig(stream=sys.stdout)
+
+
 def main() -> None:
     parser = parser_for("tuner.cli.verify_vllm", __doc__)
     jobs = parser.parse_args().jobs
     start_server(PRELOAD)
-    os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
-    logging.basicConfig()
+    show_vllms_log()
     try:
         targets = [
             VllmTarget(compose_job(overrides_of(job, "target=vllm server.compare=false")))

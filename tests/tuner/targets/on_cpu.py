@@ -21,6 +21,7 @@ from triton.runtime.interpreter import GridExecutor
 from moe.runtime.interpreter import exact_arithmetic
 from tests.tuner.targets.common import make_target
 from tests.tuner.targets.test_targets import SGLANG_NAMES, TILE, VLLM_NAMES
+from tuner.cli.verify_vllm import show_vllms_log
 from tuner.peers import sglang, vllm
 from tuner.targets import get_target
 from tuner.targets.base import Cell, Result
@@ -155,5 +156,6 @@ def check_outputs(server):
 ON = {"vllm": vllm_on, "sglang": sglang_on}
 
 if __name__ == "__main__":
+    show_vllms_log()
     check_files(*sys.argv[1:])
     check_outputs(sys.argv[1])

@@ -20,6 +20,7 @@ def test_the_servers_loader_reads_our_files_and_its_kernel_takes_our_arguments(t
     variables = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
     output = run_python("-m", "tests.tuner.targets.on_cpu", server, tmp_path, **variables)
     assert output.count("read E=") == len(VLLM_NAMES if server == "vllm" else SGLANG_NAMES)
+    assert server != "vllm" or f"Using configuration from {tmp_path}" in output
 
 
 @pytest.mark.compiles
