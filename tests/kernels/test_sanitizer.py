@@ -1,10 +1,11 @@
 """Ragged shapes through each kind of kernel, in buffers of their exact size, for
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
     python -m pytest tests/kernels/test_sanitizer.py
 
 Inputs and references are made on the CPU, since the sanitizer slows every kernel that it loads.
-API errors are left out because Triton 3.8 tries a shared-memory mode that the driver may refuse.
+Triton 3.8 tries a shared-memory mode that the driver may refuse, and then falls back. The sanitizer
+counts each such `cuFuncSetAttribute` in `loadBinary` as an error. Any other report is a fault.
 """
 
 from dataclasses import fields, replace
