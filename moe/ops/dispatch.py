@@ -17,8 +17,8 @@ from moe.runtime.compile import warm_up
 from moe.tables.lookup import tiles_for, token_counts
 from moe.tiles.frozen import frozen_thresholds, frozen_tiles
 from moe.tiles.gpu import Gpu
-from moe.tiles.invariant import WITHOUT_MATRIX_UNITS, invariant_tiles
-from moe.tiles.kinds import GLUON, UNSORTED
+from moe.tiles.invariant import invariant_tiles
+from moe.tiles.kinds import GLUON, UNSORTED, WITHOUT_MATRIX_UNITS
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile, Tiles
 

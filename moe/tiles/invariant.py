@@ -7,12 +7,11 @@ from moe.formats.registry import FORMATS
 from moe.tiles.cost import predict_us
 from moe.tiles.counts import multiplies_fp8
 from moe.tiles.gpu import Gpu
-from moe.tiles.kinds import KINDS, UNSORTED, WARP_SPECIALIZED
+from moe.tiles.kinds import UNSORTED, WARP_SPECIALIZED
 from moe.tiles.ranking import bucket, default_tiles, families
 from moe.tiles.shape import Shape
 from moe.tiles.tile import Tile, Tiles
 
-WITHOUT_MATRIX_UNITS = frozenset(name for name, kind in KINDS.items() if not kind.matrix_units)
 _MIDDLE_TOKENS = 512  # Where one tile serves every count, it is the best for this one.
 
 

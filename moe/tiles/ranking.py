@@ -8,7 +8,7 @@ from moe.formats.registry import FORMATS
 from moe.tiles.candidates import candidates
 from moe.tiles.cost import gemm_us, predict_us
 from moe.tiles.gpu import Gpu
-from moe.tiles.kinds import WARP_SPECIALIZED
+from moe.tiles.kinds import WARP_SPECIALIZED, WITHOUT_MATRIX_UNITS
 from moe.tiles.limits import refusal
 from moe.tiles.shape import FORWARD, PASSES, Shape
 from moe.tiles.tile import Tile, Tiles
@@ -20,8 +20,6 @@ BATCH_SIZES = (
 # The untuned choice changes only at these counts, so that the kernels to compile are few and known.
 BUCKETS = tuple(sorted((*BATCH_SIZES, 12, 192, 384, 768, 6144, 32768)))
 _FEW_ROWS = 24  # With this many on average, few experts get more than 32.
-# These read an expert again for each of its tokens, so they gain least from uneven routing.
-_REREADING = frozenset({"vector", "hopper_vector"})
 
 RankedTiles = dict[
     str, tuple[Tile, ...]
@@ -111,9 +109,10 @@ def default_tiles(
         without |= WARP_SPECIALIZED
     size = bucket(tokens)
     first = best(families(shape, size, gpu, pass_name, without)[0])
-    if not any(tile.kernel in _REREADING for tile in first.values()):
+    if all(tile.kind.matrix_units for tile in first.values()):
         return first
-    rivals = map(best, families(shape, size, gpu, pass_name, without | _REREADING)[:1])
+    # The vector kernels read an expert again for each of its tokens, so uneven routing costs them.
+    rivals = map(best, families(shape, size, gpu, pass_name, without | WITHOUT_MATRIX_UNITS)[:1])
     return min([first, *rivals], key=lambda tiles: _hedged_us(tiles, shape, size, gpu))
 
 

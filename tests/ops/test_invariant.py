@@ -10,7 +10,8 @@ from moe.inputs import LoRA, Rule
 from moe.ops.linear import invariant_linear
 from moe.ops.route import route
 from moe.reference import SCORINGS, relative_error
-from moe.tiles.invariant import WITHOUT_MATRIX_UNITS, invariant_tiles, sums_in_order
+from moe.tiles.invariant import invariant_tiles, sums_in_order
+from moe.tiles.kinds import WITHOUT_MATRIX_UNITS
 from moe.tiles.limits import pass_refusal
 from moe.tiles.ranking import default_tiles
 from tests.support.cases import ON_GPU, make_case

@@ -15,3 +15,4 @@ KINDS: dict[str, KernelKind] = {
 UNSORTED = frozenset(name for name, kind in KINDS.items() if not kind.sorts)
 GLUON = frozenset(name for name, kind in KINDS.items() if kind.gluon)
 WARP_SPECIALIZED = frozenset(name for name, kind in KINDS.items() if kind.warp_specialized)
+WITHOUT_MATRIX_UNITS = frozenset(name for name, kind in KINDS.items() if not kind.matrix_units)
