@@ -21,15 +21,16 @@ CALIBRATION = Path(__file__).with_name("calibration.json")
 
 _SMALL_KERNEL_US = 1.7  # One more launch in a CUDA graph costs this much.
 _SORT_US = 2.5
-_MIXED_US = 3.0  # A `vector` down kernel takes this much longer after a `direct` up kernel.
+_MIXED_US = 5.0  # A pass takes this much longer if it pairs `direct` with a vector kernel.
 # The constants are fitted to each GEMM alone, but `hopper_vector`'s down kernel starts during the
 # up kernel. These corrections are from timings of whole passes.
-_OVERLAPPED = 0.94  # The pass takes this share of its GEMMs' time, unless unpacking sets the pace.
+_IN_A_PASS = {16: 1.04, 12: 1.04, 8: 0.96, 7: 1.04, 4: 1.0}  # factors, by the bits of a weight
 _HEAD_START_US = 2.0  # A down kernel that fits the GPU in one wave loads its first weights early.
 _ROUND_US = {"up": 0.1, "down": 0.5}  # In a single wave, each round of loads takes this much more.
-# The fit is from an H200, where unpacking sets the pace for 4-bit weights. An H100 waits for memory
-# instead. This correction is from whole passes on an H100.
+# The fit is from an H200. An H100 has the same SMs and slower memory, which hides more of their
+# work, even with 4-bit weights. These corrections are from whole passes on an H100.
 _SLOW_MEMORY_GB_PER_S = 30.0  # for each SM
+_HIDDEN_WORK = 0.93  # `hopper_vector` takes this share of its fitted time.
 _SHORT_READS = 1.05  # An up tile that `_reads_short_pieces` takes this many times as long.
 _LONG_PIECE = 512  # weights
 
@@ -82,10 +83,13 @@ def gemm_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float
     """One GEMM, with the small kernels that come with it."""
     work = count_work(name, tile, shape, tokens, gpu)
     us = time_us(work, _constants()[tile.kind.cost_class(tile, shape)])
-    if tile.kernel == "hopper_vector" and work.tiles < work.multiprocessors * work.resident:
-        us += _ROUND_US[name] * math.ceil(work.steps / tile.num_stages)
-        us -= _HEAD_START_US * (name == "down")
-    if name == "up" and _memory_paces_4_bits(shape, gpu) and _reads_short_pieces(tile, shape):
+    bits, slow_memory = FORMATS[shape.format].bits, _has_slow_memory(gpu)
+    if tile.kernel == "hopper_vector":
+        if work.tiles < work.multiprocessors * work.resident:
+            us += _ROUND_US[name] * math.ceil(work.steps / tile.num_stages)
+            us -= _HEAD_START_US * (name == "down")
+        us *= _IN_A_PASS[bits] * (_HIDDEN_WORK if slow_memory else 1)
+    if name == "up" and bits == 4 and slow_memory and _reads_short_pieces(tile, shape):
         us *= _SHORT_READS
     return us + extra_us(name, tile, shape, tokens, gpu)
 
@@ -112,10 +116,8 @@ def predict_us(tiles: Tiles, shape: Shape, tokens: int, gpu: Gpu) -> float:
     us = sum(gemm_us(name, tile, shape, tokens, gpu) for name, tile in tiles.items())
     if any(tile.sorts for tile in tiles.values()):
         us += _SORT_US * (1 + tokens * shape.top_k / 2048) ** 0.5
-    elif tiles["up"].kind.matrix_units and tiles["down"].kind.combines:
+    elif tiles["up"].kind.matrix_units != tiles["down"].kind.matrix_units:
         us += _MIXED_US
-    elif all(tile.kernel == "hopper_vector" for tile in tiles.values()):
-        us *= _OVERLAPPED if FORMATS[shape.format].bits >= 8 else 1
     return us
 
 
@@ -128,9 +130,8 @@ def floor_us(
     return max(moved / tb_per_s, 2 * rows * weights / tflops) / 1e6
 
 
-def _memory_paces_4_bits(shape: Shape, gpu: Gpu) -> bool:
-    slow = gpu.tb_per_s * 1e3 / gpu.multiprocessors < _SLOW_MEMORY_GB_PER_S
-    return slow and FORMATS[shape.format].bits == 4
+def _has_slow_memory(gpu: Gpu) -> bool:
+    return gpu.tb_per_s * 1e3 / gpu.multiprocessors < _SLOW_MEMORY_GB_PER_S
 
 
 def _reads_short_pieces(tile: Tile, shape: Shape) -> bool:

@@ -20,6 +20,8 @@ BATCH_SIZES = (
 # The untuned choice changes only at these counts, so that the kernels to compile are few and known.
 BUCKETS = tuple(sorted((*BATCH_SIZES, 12, 192, 384, 768, 6144, 32768)))
 _FEW_ROWS = 24  # With this many on average, few experts get more than 32.
+# With more tokens, the vector kernels lost on every timed shape, in the mean of both routings.
+_MOST_VECTOR_TOKENS = 12
 
 RankedTiles = dict[
     str, tuple[Tile, ...]
@@ -113,6 +115,8 @@ def default_tiles(
         return first
     # The vector kernels read an expert again for each of its tokens, so uneven routing costs them.
     rivals = map(best, families(shape, size, gpu, pass_name, without | WITHOUT_MATRIX_UNITS)[:1])
+    if size > _MOST_VECTOR_TOKENS:
+        return next(rivals, first)
     return min([first, *rivals], key=lambda tiles: _hedged_us(tiles, shape, size, gpu))
 
 

@@ -88,8 +88,21 @@ def test_a_crowded_layer_touches_as_many_experts_as_skewed_routing(experts, top_
     assert expected_blocks(shape.crowded(), tokens, tokens) == pytest.approx(touched, rel=0.15)
 
 
-@pytest.mark.parametrize(("tokens", "rereads"), [(4, True), (16, False)])
+@pytest.mark.parametrize(("tokens", "rereads"), [(4, True), (8, False)])
 def test_the_default_stops_rereading_experts_before_even_routing_alone_says_so(tokens, rereads):
     shape, gpu = shape_of((4096, 384, 128, 8)), replace(H100, tb_per_s=4.8)
     assert best(families(shape, tokens, gpu)[0])["up"].kernel == "hopper_vector"
     assert (default_tiles(shape, tokens, gpu)["up"].kernel == "hopper_vector") == rereads
+
+
+@pytest.mark.parametrize(("tb_per_s", "rereads"), [(3.35, True), (4.8, False)])
+def test_slow_memory_keeps_the_vector_kernels_for_longer(tb_per_s, rereads):
+    shape, gpu = shape_of((2048, 768, 128, 8), "bf12"), replace(H100, tb_per_s=tb_per_s)
+    assert (default_tiles(shape, 8, gpu)["up"].kernel == "hopper_vector") == rereads
+
+
+@pytest.mark.parametrize("format", ["bf16", "bf12", "fp8", "int8"])
+def test_no_default_rereads_experts_at_16_tokens_even_among_very_many(format):
+    shape = shape_of((2048, 512, 1024, 10), format)
+    assert best(families(shape, 16, H100)[0])["up"].kernel == "hopper_vector"
+    assert all(tile.kind.matrix_units for tile in default_tiles(shape, 16, H100).values())
