@@ -30,7 +30,7 @@ _ROUND_US = {"up": 0.1, "down": 0.5}  # In a single wave, each round of loads ta
 # The fit is from an H200. An H100 has the same SMs and slower memory, which hides more of their
 # work, even with 4-bit weights. These corrections are from whole passes on an H100.
 _SLOW_MEMORY_GB_PER_S = 30.0  # for each SM
-_HIDDEN_WORK = 0.93  # `hopper_vector` takes this share of its fitted time.
+_IN_A_SLOW_PASS = {16: 0.97, 12: 0.97, 8: 0.89, 7: 0.97, 4: 0.87}  # in place of `_IN_A_PASS`
 _SHORT_READS = 1.05  # An up tile that `_reads_short_pieces` takes this many times as long.
 _LONG_PIECE = 512  # weights
 
@@ -88,7 +88,7 @@ def gemm_us(name: str, tile: Tile, shape: Shape, tokens: int, gpu: Gpu) -> float
         if work.tiles < work.multiprocessors * work.resident:
             us += _ROUND_US[name] * math.ceil(work.steps / tile.num_stages)
             us -= _HEAD_START_US * (name == "down")
-        us *= _IN_A_PASS[bits] * (_HIDDEN_WORK if slow_memory else 1)
+        us *= (_IN_A_SLOW_PASS if slow_memory else _IN_A_PASS)[bits]
     if name == "up" and bits == 4 and slow_memory and _reads_short_pieces(tile, shape):
         us *= _SHORT_READS
     return us + extra_us(name, tile, shape, tokens, gpu)
