@@ -24,7 +24,7 @@ _SORT_US = 2.5
 _MIXED_US = 5.0  # A pass takes this much longer if it pairs `direct` with a vector kernel.
 # The constants are fitted to each GEMM alone, but `hopper_vector`'s down kernel starts during the
 # up kernel. These corrections are from timings of whole passes.
-_IN_A_PASS = {16: 1.04, 12: 1.04, 8: 0.96, 7: 1.04, 4: 1.0}  # factors, by the bits of a weight
+_IN_A_PASS = {16: 1.03, 12: 1.04, 8: 0.96, 7: 1.04, 4: 1.0}  # factors, by the bits of a weight
 _HEAD_START_US = 2.0  # A down kernel that fits the GPU in one wave loads its first weights early.
 _ROUND_US = {"up": 0.1, "down": 0.5}  # In a single wave, each round of loads takes this much more.
 # The fit is from an H200. An H100 has the same SMs and slower memory, which hides more of their
