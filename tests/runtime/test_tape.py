@@ -29,8 +29,8 @@ def kind_and_loads(tile):
 
 
 def wide(tile):
-    """The interpreter takes long over many small programs."""
-    return replace(tile, block_n=64) if tile.kernel == "vector" else tile
+    """The interpreter takes long over many small programs, and the compiler over a wide one."""
+    return replace(tile, block_n=64) if tile.kernel == "vector" and not ON_GPU else tile
 
 
 @pytest.mark.parametrize(
