@@ -129,7 +129,7 @@ class Deployment(ABC):
 
     def facts(self, log: str) -> dict[str, Any]:
         """What the server's log says about the kernels that run and the memory that they take."""
-        sources = "Using configuration|Using MoE kernel config|kernels, with tiles"
+        sources = "Using configuration|MoE kernel config|kernels, with tiles"
         return {
             "formats": find_all(_WARMED, log),
             "tiles": find_all(rf"(?:{sources}) from (.*E=.*\.json)", log),

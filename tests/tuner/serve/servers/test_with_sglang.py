@@ -8,12 +8,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 from tuner.serve import report
 
 pytestmark = [pytest.mark.sglang, pytest.mark.xdist_group("sglang")]
 
 SGLANG = "serve.engine=sglang"
+NOT_DETERMINISTIC = SimpleNamespace(
+    deterministic=SimpleNamespace(enable_deterministic_inference=False)
+)
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +62,25 @@ def test_sglang_reads_the_models_folder(deployments, dtype, method):
 
     config = ModelConfig(deployments(SGLANG, f"dtype={dtype}")[0].model.source)
     assert (config.quantization, config.num_hidden_layers) == (method, 2)
+
+
+@pytest.mark.parametrize("version", [triton.__version__, "3.2.0"], ids=["own", "older"])
+def test_the_report_names_the_tuned_file_that_sglang_read(
+    deployments, version, tmp_path, monkeypatch, caplog
+):
+    from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe_triton_config as lookup
+
+    monkeypatch.setenv("SGLANG_MOE_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setattr(lookup, "get_device_name", lambda: "NVIDIA H200")
+    monkeypatch.setattr(lookup, "get_exec", lambda: NOT_DETERMINISTIC)
+    folder = tmp_path / "configs" / f"triton_{version.replace('.', '_')}"
+    folder.mkdir(parents=True)
+    path = folder / lookup.get_config_file_name(4, 64, None)
+    path.write_text('{"1": {}}')
+    with caplog.at_level("INFO"):
+        assert lookup.get_moe_configs.__wrapped__(4, 64, None)
+        assert not lookup.get_moe_configs.__wrapped__(8, 64, None)
+    assert deployments(SGLANG)[0].facts(caplog.text)["tiles"] == [str(path)]
 
 
 def test_the_launchers_hooks_reach_sglangs_loader(deployments, monkeypatch, capsys):
