@@ -110,13 +110,13 @@ def default_tiles(
     if tokens * shape.hidden_size >= 2**31:
         without |= WARP_SPECIALIZED
     size = bucket(tokens)
+    if size > _MOST_VECTOR_TOKENS:
+        without |= WITHOUT_MATRIX_UNITS
     first = best(families(shape, size, gpu, pass_name, without)[0])
     if all(tile.kind.matrix_units for tile in first.values()):
         return first
     # The vector kernels read an expert again for each of its tokens, so uneven routing costs them.
     rivals = map(best, families(shape, size, gpu, pass_name, without | WITHOUT_MATRIX_UNITS)[:1])
-    if size > _MOST_VECTOR_TOKENS:
-        return next(rivals, first)
     return min([first, *rivals], key=lambda tiles: _hedged_us(tiles, shape, size, gpu))
 
 
